@@ -1,0 +1,37 @@
+import gzip
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
+AMBIENT = ("ANTHROPIC_", "ENABLE_TOOL_SEARCH", "OTEL_", "AWS_", "AZURE_", "GOOGLE_", "CLOUD", "CLAUDE_", "WARMLOOP_")
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch, tmp_path):
+    """No test sees a key, an exporter, a proxy or a cache of the machine that runs it."""
+    for name in list(os.environ):
+        if name.startswith(AMBIENT) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("WARMLOOP_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def dataset():
+    """Read a file of the public data sets, such as `catalogs/large`, or skip where they are absent."""
+
+    def read(name):
+        path = DATA / f"{name}.jsonl.gz"
+        if not path.exists():
+            pytest.skip(f"the data set {name} is absent")
+        with gzip.open(path, "rt", encoding="utf-8") as lines:
+            return [json.loads(line) for line in lines]
+
+    return read

@@ -1,0 +1,1 @@
+"""An async runtime for Claude agents with thousands of tools."""

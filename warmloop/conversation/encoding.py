@@ -1,0 +1,23 @@
+"""One JSON encoder and one token estimate, so that equal values always give equal bytes and sizes."""
+
+import json
+from typing import Any, TypeAlias
+
+Json: TypeAlias = dict[str, Any]
+
+BYTES_PER_TOKEN = 2.5
+"""The average of the tokenizer in use since Opus 4.7. Older models fit more, so this errs high."""
+
+# Keys are never sorted: their order is part of the cached bytes.
+to_text = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def to_bytes(value: object) -> bytes:
+    """Encode for the wire. A lone surrogate, which the API refuses, becomes a question mark."""
+    return to_text(value).encode(errors="replace")
+
+
+def estimate_tokens(value: object) -> int:
+    """Estimate the tokens of a string, or of any other value as JSON."""
+    encoded = value.encode(errors="replace") if isinstance(value, str) else to_bytes(value)
+    return round(len(encoded) / BYTES_PER_TOKEN)

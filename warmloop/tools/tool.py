@@ -1,0 +1,83 @@
+"""A tool is its definition as the author gave it, and a handler. Only `Tool.wire` knows the API's rules."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
+
+from warmloop.conversation.encoding import Json
+from warmloop.tools.wire import WireTool, wire_name
+
+ContextT = TypeVar("ContextT", covariant=True, default=Any)
+
+
+class ToolError(Exception):
+    """A failure whose message is meant for the model. Of any other exception it sees only the type."""
+
+
+@dataclass(frozen=True)
+class Content:
+    """A result given as Messages API content blocks, for images and documents."""
+
+    blocks: Sequence[Json]
+    is_error: bool = False
+
+
+@dataclass(frozen=True)
+class CallContext(Generic[ContextT]):
+    """What a running tool knows beyond its arguments. The model sees none of it."""
+
+    context: ContextT
+    """The value given to the run as `context`."""
+    call_id: str
+    """The same each time this call is tried, so it can serve as an idempotency key."""
+    conversation_id: str
+
+
+running_call: ContextVar[CallContext] = ContextVar("running_call")
+
+
+@dataclass(frozen=True, eq=False)
+class Tool:
+    """Something the model can call. `handler`, sync or async, takes the arguments as one dict."""
+
+    name: str
+    description: str | None
+    input_schema: Json = field(repr=False)
+    handler: Callable[[Json], Any] = field(repr=False)
+    _: KW_ONLY
+    server: str | None = None
+    """The group that the tool belongs to, in the directory and in permission rules."""
+    pinned: bool = False
+    """Keep the schema in the prefix, so that it needs no search."""
+    read_only: bool = False
+    """It changes nothing, so it may run beside other read-only calls."""
+    idempotent: bool = False
+    """It may run again when the outcome of a call is unknown."""
+    timeout: float | None = None
+    """Seconds, in place of the agent's `tool_timeout`."""
+    needs_approval: bool | Callable[[Json], bool] = False
+    """Ask before each call, or before those whose arguments this function accepts."""
+    strict: bool = False
+    """Have the API constrain the arguments to the schema, while the tool is in the prefix."""
+    input_examples: Sequence[Json] = field(default=(), repr=False)
+    third_party: bool = False
+    """It came from an MCP server, not from the application, and so needs an allow rule."""
+
+    @cached_property
+    def id(self) -> str:
+        """The real name, which permission rules, hooks, events and traces use."""
+        return f"mcp__{self.server}__{self.name}" if self.server else self.name
+
+    @cached_property
+    def wire_name(self) -> str:
+        """The id, or a stable alias where the API would refuse it."""
+        return wire_name(self.id)
+
+    @cached_property
+    def wire(self) -> WireTool:
+        """The tool as the API will take it. Raises `UnusableToolError` if it can't be mended."""
+        return WireTool(self.wire_name, self.description, self.input_schema, self.input_examples)
