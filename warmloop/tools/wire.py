@@ -55,3 +55,8 @@ class WireTool:
 def mark_strict(definitions: Sequence[Json]) -> list[Json]:
     """Give each definition its strict form, in order, while the API's limits for one request hold."""
     return list(definitions)
+
+
+def describe_problems(problems: Sequence[tuple[Sequence[str | int], str]]) -> str:
+    """Tell the model what is wrong with its arguments, and where."""
+    return "Invalid arguments: " + "; ".join(f"{'.'.join(map(str, path))}: {text}" for path, text in problems)

@@ -1,0 +1,198 @@
+"""`@tool`: a function's signature gives both the schema and the conversion, so the two can't disagree.
+
+The model can set only what the schema shows: never the call's context, nor what a partial has bound.
+"""
+
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from inspect import Parameter
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, TypedDict, Unpack, overload
+
+import docstring_parser
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+
+from warmloop.conversation.encoding import Json, to_bytes
+from warmloop.conversation.errors import ConfigError
+from warmloop.tools.tool import CallContext, Tool, ToolError, running_call
+from warmloop.tools.wire import describe_problems
+
+
+class ToolOptions(TypedDict, total=False):
+    """The options of `Tool`, and a name and description in place of the function's own."""
+
+    name: str
+    description: str
+    server: str | None
+    pinned: bool
+    read_only: bool
+    idempotent: bool
+    timeout: float | None
+    needs_approval: bool | Callable[[Json], bool]
+    strict: bool
+    input_examples: Sequence[Json]
+
+
+@overload
+def tool(function: Callable[..., object], /, **options: Unpack[ToolOptions]) -> Tool: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[..., object]], Tool]: ...
+def tool(
+    function: Callable[..., object] | None = None, /, **options: Unpack[ToolOptions]
+) -> Tool | Callable[[Callable[..., object]], Tool]:
+    """Make a `Tool` of a function, a bound method or a partial, from its type hints and docstring."""
+    # Postponed annotations may name types that are local to the caller.
+    scope = sys._getframe(1).f_locals
+    define = partial(_define, options=options, scope=scope)
+    return define if function is None else define(function)
+
+
+def _define(function: Callable[..., object], options: Mapping[str, Any], scope: Mapping[str, Any]) -> Tool:
+    if not callable(function) or isinstance(function, type):
+        raise ConfigError(
+            f"@tool takes a function, not {function!r}. Give options by keyword: @tool(name=...)"
+        )
+    source, bound = function, set[str]()
+    while isinstance(source, partial):
+        bound.update(source.keywords)
+        source = source.func
+    label = getattr(source, "__qualname__", type(source).__qualname__)
+    try:
+        if unknown := options.keys() - ToolOptions.__annotations__.keys():
+            raise ConfigError(f"@tool has no option {min(unknown)!r}")
+        if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
+            raise ConfigError("it is a generator, and a tool returns one result")
+        settings = {"name": getattr(source, "__name__", "<lambda>"), **options}
+        if settings["name"] == "<lambda>":
+            raise ConfigError("it has no name, so pass name=...")
+        signature = _Signature(_parameters(function, source, scope, bound), bound)
+    except ConfigError as error:
+        raise ConfigError(f"{label} can't be a tool: {error}") from error.__cause__
+
+    description, notes = _read_docstring(source)
+    for key, field in signature.schema["properties"].items():
+        if notes.get(key):
+            field.setdefault("description", notes[key])
+    settings.setdefault("description", description)
+    return Tool(input_schema=signature.schema, handler=_handler(function, signature), **settings)
+
+
+def _parameters(
+    function: Callable[..., object], source: Callable[..., object], scope: Mapping[str, Any], bound: set[str]
+) -> list[Parameter]:
+    """The parameters left to fill, with their annotations evaluated."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (ValueError, NameError) as error:
+        raise ConfigError(f"its signature can't be read ({error})") from error
+    module = getattr(inspect.unwrap(source), "__globals__", None) or vars(inspect.getmodule(source) or sys)
+    resolved = []
+    for parameter in (parameter for parameter in parameters if parameter.name not in bound):
+        name, unannotated = parameter.name, parameter.annotation is Parameter.empty
+        if parameter.kind is Parameter.VAR_POSITIONAL:
+            raise ConfigError(f"the model passes arguments by name, so it can't fill *{name}")
+        if name in ("self", "cls") and unannotated:
+            raise ConfigError(
+                f"parameter {name!r} is unbound, so pass the bound method: tool(instance.method)"
+            )
+        # One at a time, since the return type and bound parameters may be for the type checker only.
+        holder = SimpleNamespace(__annotations__={name: Any if unannotated else parameter.annotation})
+        try:
+            hint = typing.get_type_hints(holder, module, {**scope, **module}, include_extras=True)[name]
+        except Exception as error:
+            raise ConfigError(f"the type of parameter {name!r} can't be evaluated ({error})") from error
+        resolved.append(parameter.replace(annotation=hint))
+    return resolved
+
+
+def _read_docstring(source: object) -> tuple[str, dict[str, str | None]]:
+    """The tool's description, and that of each parameter."""
+    docstring = docstring_parser.parse(inspect.getdoc(source) or "")
+    parts = [(docstring.description or "").strip()]
+    if docstring.returns and docstring.returns.description:
+        parts.append(f"Returns: {docstring.returns.description}")
+    return "\n\n".join(filter(None, parts)), {note.arg_name: note.description for note in docstring.params}
+
+
+def _is_context(hint: object) -> bool:
+    origin = typing.get_origin(hint) or hint
+    if origin in (Annotated, typing.Union, UnionType):
+        return any(map(_is_context, typing.get_args(hint)))
+    if type(origin).__name__ == "TypeAliasType":  # typing's class, or that of typing_extensions
+        return _is_context(getattr(origin, "__value__", None))
+    return origin is CallContext
+
+
+class _PlainSchema(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+def _adapt(parameters: Sequence[Parameter]) -> tuple[pydantic.TypeAdapter[Json], Json]:
+    """Have pydantic read a stand-in that takes these parameters by name and returns them converted."""
+
+    def collect(**values: Any) -> Json:
+        return values
+
+    by_name = [p if p.kind is p.VAR_KEYWORD else p.replace(kind=p.KEYWORD_ONLY) for p in parameters]
+    vars(collect)["__signature__"] = inspect.Signature(by_name)
+    collect.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    adapter = pydantic.TypeAdapter[Json](collect)
+    return adapter, adapter.json_schema(schema_generator=_PlainSchema)
+
+
+class _Signature:
+    """The parameters of a function, split between the model and the runtime."""
+
+    def __init__(self, parameters: Sequence[Parameter], bound: set[str]) -> None:
+        self._contexts = [p.name for p in parameters if _is_context(p.annotation)]
+        self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
+        self._hidden = bound.union(self._contexts)
+        shown = [p for p in parameters if p.name not in self._contexts]
+        try:
+            self._adapter, self.schema = _adapt(shown)
+        except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
+            culprit = next((p for p in shown if not _has_schema(p)), shown[0])
+            raise ConfigError(
+                f"parameter {culprit.name!r} has the type {inspect.formatannotation(culprit.annotation)}, which "
+                "JSON can't carry. Bind it with functools.partial, or pass it in the run's context"
+            ) from error
+
+    def bind(self, arguments: Json) -> tuple[list[Any], Json]:
+        """Convert what the model sent to the annotated types, and add the context."""
+        if hidden := self._hidden & arguments.keys():  # **kwargs would let them through
+            raise ToolError(describe_problems([([key], "unexpected argument") for key in sorted(hidden)]))
+        try:
+            # As JSON, so that even a strict model takes a string for a date.
+            values = self._adapter.validate_json(to_bytes(arguments))
+        except pydantic.ValidationError as error:
+            raise ToolError(describe_problems([(e["loc"], e["msg"]) for e in error.errors()])) from error
+        values.update((name, running_call.get()) for name in self._contexts)
+        return [values.pop(name) for name in self._positional], values
+
+
+def _has_schema(parameter: Parameter) -> bool:
+    try:
+        _adapt([parameter])
+    except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation):
+        return False
+    return True
+
+
+def _handler(function: Callable[..., Any], signature: _Signature) -> Callable[[Json], Any]:
+    """A handler that is a coroutine function exactly if `function` is, which decides where it runs."""
+
+    def call(arguments: Json) -> Any:
+        positional, named = signature.bind(arguments)
+        return function(*positional, **named)
+
+    async def call_async(arguments: Json) -> Any:
+        return await call(arguments)
+
+    return call_async if inspect.iscoroutinefunction(function) else call
