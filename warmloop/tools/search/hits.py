@@ -1,0 +1,27 @@
+"""Ranking keeps every plausible match. How many of them are worth their tokens is decided here alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from warmloop.tools.tool import Tool
+
+SHARE_OF_BEST = 0.5
+
+
+@dataclass(frozen=True)
+class Hit:
+    """A tool that a query matched."""
+
+    tool: Tool
+    score: float
+    """Higher is better. Scores compare only within one query."""
+    exact: bool = False
+    """The query gave this tool's name."""
+    weak: bool = False
+    """The tool has too little in common with the query to be offered as an answer."""
+
+
+def worth_showing(hits: Sequence[Hit]) -> list[Hit]:
+    """Choose, from the top hits of one query, those whose schemas the model should see."""
+    best = max((hit.score for hit in hits), default=0.0)
+    return [hit for hit in hits if hit.exact or (not hit.weak and hit.score >= SHARE_OF_BEST * best)]

@@ -1,0 +1,36 @@
+"""Patterns come from the model, so they run on RE2, whose time is linear in the text for any pattern."""
+
+from collections.abc import Sequence
+
+import re2
+
+from warmloop.tools.search import fields
+from warmloop.tools.tool import Tool, ToolError
+
+MAX_PATTERN_CHARS = 500
+
+
+def pattern_scores(pattern: str, tools: Sequence[Tool]) -> list[float]:
+    """Score each tool by where `pattern` matches: its name, else its description, else its arguments."""
+    if len(pattern) > MAX_PATTERN_CHARS:
+        raise ToolError(f"The regular expression is over the limit of {MAX_PATTERN_CHARS} characters.")
+    options = re2.Options()
+    options.case_sensitive = options.log_errors = False
+    options.never_capture = True
+    try:
+        compiled = re2.compile(pattern.encode(errors="replace"), options)
+    except re2.error as error:
+        reason = error.args[0].decode(errors="replace")
+        raise ToolError(f"The regular expression is not valid RE2: {reason}") from None
+
+    def matches(text: str) -> bool:
+        return compiled.search(text.encode(errors="replace")) is not None
+
+    def score(tool: Tool) -> float:
+        if matches(tool.name) or matches(tool.id):
+            return 1.0
+        if matches(fields.description(tool)):
+            return 0.4
+        return 0.15 if matches(fields.arguments(tool)) else 0.0
+
+    return [score(tool) for tool in tools]
