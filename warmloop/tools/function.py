@@ -18,8 +18,8 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from warmloop.conversation.encoding import Json, to_bytes
 from warmloop.conversation.errors import ConfigError
+from warmloop.tools.arguments import describe_problems
 from warmloop.tools.tool import CallContext, Tool, ToolError, running_call
-from warmloop.tools.wire import describe_problems
 
 
 class ToolOptions(TypedDict, total=False):
@@ -143,7 +143,7 @@ def _adapt(parameters: Sequence[Parameter]) -> tuple[pydantic.TypeAdapter[Json],
     by_name = [p if p.kind is p.VAR_KEYWORD else p.replace(kind=p.KEYWORD_ONLY) for p in parameters]
     vars(collect)["__signature__"] = inspect.Signature(by_name)
     collect.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    adapter = pydantic.TypeAdapter[Json](collect)
+    adapter = pydantic.TypeAdapter[Json](typing.cast(Any, collect))
     return adapter, adapter.json_schema(schema_generator=_PlainSchema)
 
 
@@ -160,14 +160,16 @@ class _Signature:
         except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
             culprit = next((p for p in shown if not _has_schema(p)), shown[0])
             raise ConfigError(
-                f"parameter {culprit.name!r} has the type {inspect.formatannotation(culprit.annotation)}, which "
-                "JSON can't carry. Bind it with functools.partial, or pass it in the run's context"
+                f"parameter {culprit.name!r} has the type {inspect.formatannotation(culprit.annotation)}, "
+                "which JSON can't carry. Bind it with functools.partial, or pass it in the run's context"
             ) from error
 
     def bind(self, arguments: Json) -> tuple[list[Any], Json]:
         """Convert what the model sent to the annotated types, and add the context."""
         if hidden := self._hidden & arguments.keys():  # **kwargs would let them through
-            raise ToolError(describe_problems([([key], "unexpected argument") for key in sorted(hidden)]))
+            raise ToolError(
+                describe_problems([([key], "unexpected, so leave it out") for key in sorted(hidden)])
+            )
         try:
             # As JSON, so that even a strict model takes a string for a date.
             values = self._adapter.validate_json(to_bytes(arguments))

@@ -1,5 +1,6 @@
 """A tool is its definition as the author gave it, and a handler. Only `Tool.wire` knows the API's rules."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field
@@ -9,7 +10,8 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from warmloop.conversation.encoding import Json
-from warmloop.tools.wire import WireTool, wire_name
+from warmloop.conversation.errors import ConfigError
+from warmloop.tools.wire import UnusableToolError, WireTool, wire_name
 
 ContextT = TypeVar("ContextT", covariant=True, default=Any)
 
@@ -66,6 +68,32 @@ class Tool:
     input_examples: Sequence[Json] = field(default=(), repr=False)
     third_party: bool = False
     """It came from an MCP server, not from the application, and so needs an allow rule."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise ConfigError(f"A tool's name must be a string that is not blank, not {self.name!r}")
+        if mistake := self._mistake():
+            raise ConfigError(f"Tool {self.name!r}: {mistake}")
+
+    def _mistake(self) -> str | None:
+        for option in ("description", "server"):
+            if not isinstance(getattr(self, option), str | None):
+                return f"its {option} must be a string or None"
+        if not callable(self.handler):
+            return "its handler must be callable"
+        if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):
+            return f"its timeout must be a positive number of seconds, not {self.timeout!r}"
+        if inspect.iscoroutinefunction(self.needs_approval):
+            return "needs_approval must be a bool or a plain function, not an async one"
+        if isinstance(self.input_examples, str | dict):
+            return "its input_examples must be a list of argument objects"
+        # Without examples the schema is read on first use, so that a large catalog costs little to define.
+        if self.input_examples:
+            try:
+                _ = self.wire
+            except UnusableToolError as error:
+                return str(error)
+        return None
 
     @cached_property
     def id(self) -> str:

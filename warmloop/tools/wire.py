@@ -1,62 +1,71 @@
-"""The wire form of a tool is one that the API accepts, and its arguments map back to the original's."""
+"""The wire form of a tool is one that the API accepts, and its arguments map back to the original's.
 
-import hashlib
+It depends on the definition alone, so the same tool gives the same bytes in every process.
+"""
+
 import re
 from collections.abc import Sequence
 
-import jsonschema
-import referencing
-
 from warmloop.conversation.encoding import Json
+from warmloop.tools.arguments import InvalidArgumentsError, Problem, describe_problems, find_problems
+from warmloop.tools.repair import repair
+from warmloop.tools.root import fit_root, hashed_alias
+from warmloop.tools.schema import MAX_BYTES, UnusableToolError, bounded_copy
+from warmloop.tools.strict import mark_strict
+
+__all__ = ["InvalidArgumentsError", "UnusableToolError", "WireTool", "mark_strict", "wire_name"]
 
 _LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
-class UnusableToolError(ValueError):
-    """A tool's definition can't be mended into one that the API accepts."""
-
-
-class InvalidArgumentsError(ValueError):
-    """Arguments don't fit a tool's schema. The message is meant for the model."""
-
-
 def wire_name(tool_id: str) -> str:
-    """The id if the API accepts it, else a readable alias that is the same in every process."""
-    if _LEGAL_NAME.fullmatch(tool_id):
-        return tool_id
-    digest = hashlib.sha256(tool_id.encode(errors="surrogatepass")).hexdigest()[:8]
-    return f"{re.sub(r'[^a-zA-Z0-9_-]+', '_', tool_id)[:55]}_{digest}"
+    """The id if every endpoint accepts it, else a readable alias."""
+    return tool_id if _LEGAL_NAME.fullmatch(tool_id) else hashed_alias(tool_id)
 
 
 class WireTool:
     """A tool's definition as the API takes it, and the way back for its arguments."""
 
+    definition: Json
+    repairs: tuple[str, ...]
+    """What was mended, a line each. Dropping noise is not a repair."""
+
     def __init__(
         self, name: str, description: str | None, input_schema: object, input_examples: Sequence[Json] = ()
     ) -> None:
-        if not isinstance(input_schema, dict):
-            raise UnusableToolError("its input schema is not a JSON object")
-        self._schema = {**input_schema, "type": "object"}
-        self.repairs: tuple[str, ...] = ()
-        self.definition: Json = {"name": name, "description": description or "", "input_schema": self._schema}
+        """Raises `UnusableToolError` if the tool can't be mended."""
+        description = (description or "").strip()
+        if len(description) > MAX_BYTES:
+            raise UnusableToolError(f"its description has more than {MAX_BYTES:,} characters")
+        self._schema, repairs = repair(input_schema)
+        schema, self._aliases, root_repairs = fit_root(self._schema)
+        self._originals = {alias: key for key, alias in self._aliases.items()}
+        self.repairs = (*repairs, *root_repairs)
+        self.definition = {"name": name, "description": description, "input_schema": schema}
         if input_examples:
-            self.definition["input_examples"] = list(input_examples)
+            examples = bounded_copy(list(input_examples), "its list of input examples")
+            self.definition["input_examples"] = [self._example(*each) for each in enumerate(examples)]
 
     def check(self, arguments: object) -> Json:
-        """Validate what the model sent, and return it under the original keys."""
-        validator = jsonschema.Draft202012Validator(self._schema, registry=referencing.Registry())
+        """What the model sent, under the original keys. Raises `InvalidArgumentsError` if it doesn't fit."""
         if not isinstance(arguments, dict):
-            raise InvalidArgumentsError("The arguments must be a JSON object.")
-        for error in validator.iter_errors(arguments):
-            raise InvalidArgumentsError(f"{error.json_path}: {error.message}"[:500])
-        return dict(arguments)
+            raise InvalidArgumentsError("Invalid arguments: they must be a JSON object.")
+        restored: Json = {self._originals.get(key, key): value for key, value in arguments.items()}
+        problems: list[Problem] = [
+            ([key], f"given twice, also as {key}")
+            for key, alias in self._aliases.items()
+            if key in arguments and alias in arguments
+        ]
+        if problems := problems or find_problems(self._schema, restored):
+            raise InvalidArgumentsError(describe_problems(problems, self._aliases))
+        return restored
 
-
-def mark_strict(definitions: Sequence[Json]) -> list[Json]:
-    """Give each definition its strict form, in order, while the API's limits for one request hold."""
-    return list(definitions)
-
-
-def describe_problems(problems: Sequence[tuple[Sequence[str | int], str]]) -> str:
-    """Tell the model what is wrong with its arguments, and where."""
-    return "Invalid arguments: " + "; ".join(f"{'.'.join(map(str, path))}: {text}" for path, text in problems)
+    def _example(self, index: int, example: object) -> Json:
+        try:
+            shown = {self._aliases.get(key, key): value for key, value in self.check(example).items()}
+            # The API checks it against the wire form, and refuses the whole request if it fails.
+            if problems := find_problems(self.definition["input_schema"], shown):
+                raise InvalidArgumentsError(describe_problems(problems))
+        except InvalidArgumentsError as error:
+            raise UnusableToolError(f"input_examples[{index}] doesn't fit its schema. {error}") from None
+        return shown
