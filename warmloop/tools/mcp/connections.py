@@ -1,0 +1,54 @@
+"""Every server has a task of its own, so that one which is dead, slow or noisy holds up no other."""
+
+from collections.abc import Mapping
+
+import anyio
+from anyio.abc import TaskStatus
+
+from warmloop.tools.catalog import Catalog
+from warmloop.tools.mcp.server import McpServer
+from warmloop.tools.mcp.upstream import Upstream
+
+PATIENCE_SECONDS = 10.0
+"""How long requests and searches wait for a server, in all. Long enough for a cold `npx`."""
+
+
+class Connections:
+    """Keeps the tools of a catalog's MCP servers in that catalog, and callable, while `serve` runs."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        failures: dict[str, str] = {}
+        self.failures: Mapping[str, str] = failures
+        """For each server that is down now, one line that names it and says why."""
+        servers = [server for server in catalog.servers if isinstance(server, McpServer)]
+        self._upstreams = [Upstream(server, catalog, failures) for server in servers]
+
+    async def serve(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        """Load the cached tool lists, report started, and keep the servers until cancelled."""
+        async with anyio.create_task_group() as tasks:
+            for upstream in self._upstreams:
+                await tasks.start(upstream.run)
+            task_status.started()
+            await anyio.sleep_forever()
+
+    async def ready(self, *, everything: bool = False, context: object = None) -> None:
+        """Wait, to a deadline, for the tools of the `always_load` servers, or of all."""
+        async with anyio.create_task_group() as tasks:
+            for upstream in self._unlisted():
+                if everything:
+                    # Its own timeout then comes first, and leaves the cause in `failures`.
+                    tasks.start_soon(
+                        upstream.listed, upstream.server.connect_timeout + PATIENCE_SECONDS, context
+                    )
+                elif upstream.server.always_load:
+                    tasks.start_soon(upstream.listed, PATIENCE_SECONDS, context)
+
+    async def settled(self, *, context: object = None) -> None:
+        """Wait briefly for the servers that have no tool list yet."""
+        if unlisted := self._unlisted():
+            async with anyio.create_task_group() as tasks:
+                for upstream in unlisted:
+                    tasks.start_soon(upstream.listed, PATIENCE_SECONDS, context)
+
+    def _unlisted(self) -> list[Upstream]:
+        return [upstream for upstream in self._upstreams if not upstream.is_listed]

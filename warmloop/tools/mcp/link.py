@@ -1,0 +1,126 @@
+"""A link is one connection from start to end, owned by one task, since the SDK must close where it opened."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeAlias
+
+import anyio
+
+from warmloop.conversation.encoding import Json
+from warmloop.telemetry.logs import get_logger
+from warmloop.tools.mcp.listing import Listing
+from warmloop.tools.mcp.server import McpServer, ServerError
+from warmloop.tools.tool import Content
+
+if TYPE_CHECKING:
+    from warmloop.tools.mcp.session import Session
+
+log = get_logger(__name__)
+
+RELIST_PAUSE_SECONDS = 0.2
+RELIST_RETRY_SECONDS = 5.0
+RELIST_WAIT_SECONDS = 2.0
+
+Identity: TypeAlias = tuple[tuple[str, str], ...]
+"""Headers, in sorted order."""
+
+
+class Link:
+    """Connects as one identity. Given `on_listing`, it also lists the tools and follows their changes."""
+
+    def __init__(
+        self, server: McpServer, identity: Identity, on_listing: Callable[[Link, Listing], None] | None
+    ) -> None:
+        self._server, self.identity, self._on_listing = server, identity, on_listing
+        self._session: Session | None = None
+        self._scope = anyio.CancelScope()
+        self._relisting: anyio.Event | None = None
+        self.tried = anyio.Event()
+        """Set once it is connected, or has failed to."""
+        self.ended = anyio.Event()
+        self.failure = "the agent has closed its connection"
+        self.users = 0
+
+    @property
+    def usable(self) -> bool:
+        """Whether it is connected, or may yet be."""
+        return not self.ended.is_set() and not (self._session and self._session.channel.closed.is_set())
+
+    def close(self) -> None:
+        self._scope.cancel()
+
+    async def run(self, slots: anyio.Semaphore, on_failure: Callable[[Link], None]) -> None:
+        try:
+            with self._scope:
+                async with slots:
+                    await self._connect()
+        except Exception as error:  # one server's fault must never reach the agent's task group
+            self.failure = str(error) if isinstance(error, ServerError) else type(error).__name__
+            on_failure(self)
+        finally:
+            self.ended.set()
+            self.tried.set()
+
+    async def _connect(self) -> None:
+        # The SDK takes a second to import, which the event loop can't spare.
+        await anyio.to_thread.run_sync(importlib.import_module, "warmloop.tools.mcp.session")
+        from warmloop.tools.mcp.session import Session
+
+        session = Session(self._server, dict(self.identity))
+        with anyio.move_on_after(self._server.connect_timeout) as starting:
+            async with session.open(), anyio.create_task_group() as tasks:
+                if self._on_listing:
+                    tasks.start_soon(session.listen, subscribed := anyio.Event())
+                    with anyio.move_on_after(1):
+                        await subscribed.wait()
+                    subscribed.set()
+                    self._on_listing(self, await session.list_tools())
+                    tasks.start_soon(self._follow_changes, session, self._on_listing)
+                starting.deadline = math.inf
+                self._session = session
+                self.tried.set()
+                await session.channel.closed.wait()
+                raise ServerError("the connection closed")
+        raise ServerError(
+            session.explain(ServerError(f"it gave no answer in {self._server.connect_timeout:g} s"))
+        )
+
+    async def _follow_changes(self, session: Session, publish: Callable[[Link, Listing], None]) -> None:
+        while True:
+            await session.changed.wait()
+            relisting = self._relisting = self._relisting or anyio.Event()
+            pause = RELIST_PAUSE_SECONDS
+            try:
+                with anyio.fail_after(self._server.connect_timeout):
+                    publish(self, await session.list_tools())
+            except (ServerError, TimeoutError, ValueError) as error:
+                # Calls may still work, so the connection and the old list stay.
+                log.info(
+                    "MCP server %r keeps its old tool list: %s", self._server.name, session.explain(error)
+                )
+                session.changed.set()
+                pause = RELIST_RETRY_SECONDS
+            self._relisting = None
+            relisting.set()
+            await anyio.sleep(pause)
+
+    async def call(self, name: str, arguments: Json) -> Content | None:
+        """Call a tool. None means that the link is down, and that the call is known not to have run."""
+        await self.tried.wait()
+        if not (self._session and self.usable):
+            return None
+        content = await self._session.call(name, arguments)
+        # If the call changed the tools, the next search should find the new ones.
+        if self._on_listing and self._session.changed.is_set():
+            self._relisting = self._relisting or anyio.Event()
+        if self._relisting:
+            with anyio.move_on_after(RELIST_WAIT_SECONDS):
+                await self._relisting.wait()
+        return content
+
+    @property
+    def connected_once(self) -> bool:
+        return self._session is not None

@@ -1,0 +1,119 @@
+"""A server's tool list outlives its connections: in the catalog for this process, on disk for the next."""
+
+import hashlib
+import json
+import os
+import tempfile
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from warmloop.conversation.encoding import Json, to_bytes, to_text
+from warmloop.telemetry.logs import get_logger
+from warmloop.tools.cache import cache_dir
+from warmloop.tools.catalog import Catalog
+from warmloop.tools.mcp.secrets import Secrets
+from warmloop.tools.mcp.server import Headers, McpServer
+from warmloop.tools.tool import Content, Tool
+
+log = get_logger(__name__)
+
+FRESH_SECONDS = 24 * 3600
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What a server says of itself. The tools are as it sent them, well formed or not."""
+
+    tools: list[Any]
+    instructions: str | None
+
+
+class ListedTools:
+    """One server's part of the catalog. A tool that didn't change stays the same object."""
+
+    def __init__(
+        self, server: McpServer, catalog: Catalog, call: Callable[[str, Json], Awaitable[Content]]
+    ) -> None:
+        self._server, self._catalog, self._call = server, catalog, call
+        self._by_definition: dict[str, Tool] = {}
+        self.listing: Listing | None = None
+
+    def update(self, listing: Listing) -> None:
+        if listing == self.listing:
+            return
+        named = [entry for entry in listing.tools if _is_named(entry)]
+        if nameless := len(listing.tools) - len(named):
+            log.warning("MCP server %r lists %d tools with no name; set aside", self._server.name, nameless)
+        definitions = [to_text(entry) for entry in named]
+        unchanged = self._by_definition
+        tools = [
+            # A tool that is listed twice is built twice, and the catalog sets one aside.
+            unchanged.pop(definition) if definition in unchanged else self._tool(entry)
+            for definition, entry in zip(definitions, named, strict=True)
+        ]
+        self._by_definition = dict(zip(reversed(definitions), reversed(tools), strict=True))
+        self._catalog.replace(self._server.name, tools, instructions=listing.instructions)
+        self.listing = listing
+
+    def _tool(self, entry: Json) -> Tool:
+        description = entry.get("description") or entry.get("title")
+        read_only = _flag(entry, "annotations", "readOnlyHint")
+        pinned = self._server.always_load
+        return Tool(
+            entry["name"],
+            description if isinstance(description, str) else None,
+            entry.get("inputSchema") or {"type": "object"},
+            partial(self._call, entry["name"]),
+            server=self._server.name,
+            third_party=True,
+            pinned=_flag(entry, "_meta", "anthropic/alwaysLoad") if pinned is None else pinned,
+            read_only=read_only,
+            idempotent=read_only or _flag(entry, "annotations", "idempotentHint"),
+        )
+
+
+def _is_named(entry: object) -> bool:
+    return isinstance(entry, dict) and isinstance(entry.get("name"), str) and bool(entry["name"])
+
+
+def _flag(entry: Json, group: str, name: str) -> bool:
+    return isinstance(entry.get(group), dict) and entry[group].get(name) is True
+
+
+class ListingFile:
+    """The cached listing of one configuration. A damaged or unwritable cache only costs a start-up."""
+
+    def __init__(self, server: McpServer, headers: Headers) -> None:
+        folder = os.path.abspath(server.cwd or ".") if server.command else None  # noqa: PTH100
+        where = [server.command, list(server.args), folder, server.url]
+        identity = [server.name, where, sorted(server.env.items()), sorted(headers.items())]
+        self._path = cache_dir() / "mcp" / f"{hashlib.sha256(to_bytes(identity)).hexdigest()[:32]}.json"
+        self._secrets = Secrets(server, headers)
+
+    def read(self) -> tuple[Listing | None, bool]:
+        """Return the listing, if there is one, and whether it is recent."""
+        with suppress(OSError, ValueError):
+            match json.loads(self._path.read_bytes()):
+                # With no tools the server would never be called, and so never asked again.
+                case {"tools": [_, *_] as tools, "instructions": str() | None as instructions}:
+                    age = time.time() - self._path.stat().st_mtime
+                    return Listing(list(tools), instructions), age < FRESH_SECONDS
+        return None, False
+
+    def write(self, listing: Listing) -> None:
+        data = to_bytes(vars(listing))
+        with suppress(OSError):
+            if self._secrets.appear_in(data.decode()):
+                self._path.unlink()
+                return
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
+                draft = Path(folder, "draft")
+                draft.touch(mode=0o600)
+                draft.write_bytes(data)
+                draft.replace(self._path)
