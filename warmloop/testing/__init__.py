@@ -1,0 +1,28 @@
+"""An emulator of the Messages API with a scripted model, for testing agents without a key.
+
+It imports nothing from the rest of warmloop, or it would share the mistakes that it is there to catch.
+"""
+
+from warmloop.testing.emulator import Emulator
+from warmloop.testing.record import Request, assert_extends
+from warmloop.testing.settings import Clock
+from warmloop.testing.steps import Call, Fail, Replay, Reply, Say, Script, Search, Step, Use
+from warmloop.testing.turn import ToolResult, Turn
+
+__all__ = [
+    "Call",
+    "Clock",
+    "Emulator",
+    "Fail",
+    "Replay",
+    "Reply",
+    "Request",
+    "Say",
+    "Script",
+    "Search",
+    "Step",
+    "ToolResult",
+    "Turn",
+    "Use",
+    "assert_extends",
+]

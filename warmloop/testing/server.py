@@ -1,0 +1,71 @@
+"""An ASGI application on its own thread and event loop, which starts and stops in milliseconds.
+
+The application hangs up on a client by raising `ConnectionAbortedError`.
+"""
+
+import asyncio
+import socket
+import threading
+from concurrent.futures import Future
+
+import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+
+class Server:
+    def __init__(self, app: ASGIApp, host: str, port: int) -> None:
+        self._app = app
+        config = uvicorn.Config(
+            self._handle,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            proxy_headers=False,
+            timeout_keep_alive=3600,
+        )
+        self._uvicorn = uvicorn.Server(config)
+        is_v6 = ":" in host
+        self._socket = socket.create_server((host, port), family=socket.AF_INET6 if is_v6 else socket.AF_INET)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.url = f"http://{f'[{host}]' if is_v6 else host}:{self._socket.getsockname()[1]}"
+        self._stopping: Future[None] = Future()
+        started: Future[None] = Future()
+        self._thread = threading.Thread(
+            target=asyncio.run, args=[self._serve(started)], name="emulator", daemon=True
+        )
+        self._thread.start()
+        started.result()
+
+    def stop(self) -> None:
+        self._stopping.set_result(None)
+        self._thread.join()
+
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        except ConnectionAbortedError:
+            # ASGI has no message for hanging up in the middle of a response.
+            for connection in self._uvicorn.server_state.connections:
+                if connection.client == scope["client"]:
+                    connection.transport.close()
+            await receive()
+
+    async def _serve(self, started: Future[None]) -> None:
+        # Uvicorn's own `serve` polls for its end, which would add 0.2 s to every test.
+        server, state = self._uvicorn, self._uvicorn.server_state
+        try:
+            server.config.load()
+            server.lifespan = server.config.lifespan_class(server.config)
+            await server.startup([self._socket])
+        except BaseException as error:
+            started.set_exception(error)
+            return
+        started.set_result(None)
+        await asyncio.wrap_future(self._stopping)
+        for listener in server.servers:
+            listener.close()
+        while state.connections or state.tasks:
+            for connection in list(state.connections):
+                connection.transport.abort()
+            await asyncio.sleep(0.001)

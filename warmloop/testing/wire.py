@@ -1,0 +1,92 @@
+"""The units that every part of the emulator agrees on: JSON, tokens, digests and refusals."""
+
+import math
+from hashlib import blake2b
+from typing import Any
+
+from pydantic_core import to_json
+
+Json = dict[str, Any]
+
+BYTES_PER_TOKEN = 2.5
+ERROR_TYPES = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    409: "conflict_error",
+    413: "request_too_large",
+    418: "script_error",
+    429: "rate_limit_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+
+
+def count_tokens(value: Any) -> int:
+    """The emulated size of a text, or of any other value as compact JSON."""
+    encoded = value.encode() if isinstance(value, str) else to_json(value)
+    return math.ceil(len(encoded) / BYTES_PER_TOKEN)
+
+
+def digest(*values: Any) -> int:
+    """An integer, because tuples of integers hash quickly, and alike in every process."""
+    return int.from_bytes(blake2b(to_json(values), digest_size=8).digest())
+
+
+class ApiError(Exception):
+    """An answer other than 200."""
+
+    def __init__(self, message: str, status: int = 400, *, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.status = status
+        self.code = code
+        self.headers: dict[str, str] = {}
+
+    def body(self) -> Json:
+        kind = ERROR_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
+        details = {"details": {"error_code": self.code}} if self.code else {}
+        return {"type": "error", "error": {"type": kind, "message": self.message, **details}}
+
+
+class StagedError(ApiError):
+    """An error that the test asked for, so no fault of the client's."""
+
+
+class ScriptError(ApiError):
+    """The script can't be played. No client retries a 418 or blames a feature for it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(f"Script error: {message}", 418)
+
+
+def check_fields(value: Any, path: str, required: dict[str, Any], optional: dict[str, Any] | None) -> None:
+    """Refuse a missing or mistyped field, and an unknown one unless `optional` is None."""
+    if not isinstance(value, dict):
+        raise ApiError(f"{path or 'body'}: Input should be a valid dictionary")
+    prefix = f"{path}." if path else ""
+    for name in required:
+        if name not in value:
+            raise ApiError(f"{prefix}{name}: Field required")
+    for name, item in value.items():
+        kind = required.get(name) or (object if optional is None else optional.get(name))
+        if kind is None:
+            raise ApiError(f"{prefix}{name}: Extra inputs are not permitted")
+        if not isinstance(item, kind):
+            raise ApiError(f"{prefix}{name}: Input should be a valid {getattr(kind, '__name__', kind)}")
+
+
+def read_marker(holder: Json, path: str) -> tuple[int, ...]:
+    """The TTL in seconds of the cache marker on a block, a tool or a body, if it has one."""
+    marker = holder.get("cache_control")
+    if marker is None:
+        return ()
+    path = f"{path}.cache_control".lstrip(".")
+    check_fields(marker, path, {"type": str}, {"ttl": str})
+    if marker["type"] != "ephemeral":
+        raise ApiError(f"{path}.type: Input should be 'ephemeral'")
+    ttl = {"5m": 300, "1h": 3600}.get(marker.get("ttl", "5m"))
+    if ttl is None:
+        raise ApiError(f"{path}.ttl: Input should be '5m' or '1h'")
+    return (ttl,)
