@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 from warmloop.conversation.errors import ConfigError
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.search import Embedder, Hit, Ranker
+from warmloop.tools.search.embeddings import Embeddings
+from warmloop.tools.search.minilm import MiniLM
 from warmloop.tools.tool import Tool
 
 if TYPE_CHECKING:
@@ -57,6 +59,8 @@ class Catalog:
         ranker: Ranker | None = None,
         descriptions: Mapping[str, str] | None = None,
     ) -> None:
+        if semantic and ranker is not None:
+            raise ConfigError("A ranker replaces the built-in ranking, so it can't be used with `semantic`.")
         given, self.servers = _sort_out(tools)
         directory: dict[str, str | None] = {tool.server: None for tool in given if tool.server}
         directory |= {server.name: server.description for server in self.servers}
@@ -71,6 +75,10 @@ class Catalog:
         self._changing = threading.Lock()
         self.version = 0
         """Grows with each change."""
+        self._embeddings = None
+        if semantic:
+            self._embeddings = Embeddings(MiniLM() if semantic is True else semantic)
+            self._embeddings.request(self._own)
 
     def __iter__(self) -> Iterator[Tool]:
         """Yield the configured tools, then those of each server, whatever order the servers connected in."""
@@ -123,11 +131,14 @@ class Catalog:
             for tool in before.listed.get(server, ()):
                 for name in {tool.id, tool.wire_name}:
                     del self._listed_by_name[name]
+            admitted = self._admit(tools, self._listed_by_name)
             self._contents = _Contents(
-                {**before.listed, server: self._admit(tools, self._listed_by_name)},
+                {**before.listed, server: admitted},
                 {**before.instructions, server: instructions or ""},
             )
             self.version += 1
+        if self._embeddings:
+            self._embeddings.request(admitted)
 
     def instructions(self, server: str) -> str | None:
         """Return what an MCP server said about how to use it."""
@@ -143,8 +154,13 @@ class Catalog:
         return fork
 
     def wait(self) -> None:
-        """Block until the current tools are indexed, embeddings included."""
+        """Block until the current tools are indexed, embeddings included.
+
+        Raises `ConfigError` if the embedder fails. Search still works then, by keywords alone.
+        """
         self._index()
+        if self._embeddings:
+            self._embeddings.wait()
 
     def _admit(self, tools: Iterable[Tool], by_name: dict[str, Tool]) -> tuple[Tool, ...]:
         """Enter in `by_name`, and return, those of `tools` whose names are free."""
@@ -175,7 +191,7 @@ class Catalog:
                     server: f"{self.directory.get(server) or ''} {contents.instructions.get(server, '')}"
                     for server in (*self.directory, *contents.instructions)
                 }
-                contents.index = Index(tools, about, self._ranker)
+                contents.index = Index(tools, about, self._embeddings, self._ranker)
             return contents.index
 
 

@@ -1,5 +1,6 @@
 """The text that a tool is searched by. Any definition yields some, in bounded time, however malformed."""
 
+import re
 from collections import deque
 from itertools import islice
 
@@ -8,6 +9,12 @@ from warmloop.tools.tool import Tool
 MAX_CHARS = 4000
 MAX_SCHEMA_NODES = 100
 MAX_ENUM_VALUES = 50
+WORD_BREAK = re.compile(r"[\W_]+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+
+
+def summary(tool: Tool) -> str:
+    """Return the tool as prose, for a sentence model."""
+    return f"{WORD_BREAK.sub(' ', tool.name).strip()}: {description(tool)}"
 
 
 def description(tool: Tool) -> str:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from warmloop.tools.tool import Tool
 
-SHARE_OF_BEST = 0.5
+# Below this share of the best score, a schema's tokens cost more than the searches that it saves.
+SHARE_OF_BEST = 0.6
 
 
 @dataclass(frozen=True)
@@ -23,5 +24,5 @@ class Hit:
 
 def worth_showing(hits: Sequence[Hit]) -> list[Hit]:
     """Choose, from the top hits of one query, those whose schemas the model should see."""
-    best = max((hit.score for hit in hits), default=0.0)
+    best = max((hit.score for hit in hits if not hit.weak), default=0.0)
     return [hit for hit in hits if hit.exact or (not hit.weak and hit.score >= SHARE_OF_BEST * best)]

@@ -1,4 +1,4 @@
-"""An index never changes once built, so any number of threads and catalogs can search it at once."""
+"""An index is of a fixed list of tools, so any number of threads and catalogs can search it at once."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -6,62 +6,94 @@ from itertools import islice
 import numpy as np
 
 from warmloop.conversation.errors import ConfigError
+from warmloop.tools.search.embeddings import Embeddings
 from warmloop.tools.search.hits import Hit
 from warmloop.tools.search.keywords import Keywords, Scores
-from warmloop.tools.search.names import Names
+from warmloop.tools.search.meaning import Meaning
+from warmloop.tools.search.names import Names, without_names
 from warmloop.tools.search.pattern import pattern_scores
 from warmloop.tools.search.plugins import Ranker
+from warmloop.tools.search.query import parse
 from warmloop.tools.tool import Tool
 
 MAX_QUERY_CHARS = 4000
-NEAR_ZERO = 0.05
+NEAR_ZERO = 0.05  # of the best score
+
+RowTest = Callable[[int], bool]
 
 
 class Index:
-    """Ranks a fixed, non-empty list of tools. `about` holds what is said of each server."""
+    """Ranks a non-empty list of tools. `about` holds what is said of each server."""
 
-    def __init__(self, tools: Sequence[Tool], about: Mapping[str, str], ranker: Ranker | None) -> None:
+    def __init__(
+        self,
+        tools: Sequence[Tool],
+        about: Mapping[str, str],
+        embeddings: Embeddings | None,
+        ranker: Ranker | None,
+    ) -> None:
         self._tools = tools
         self._ranker = ranker
+        self._numbers = {name: i for i, name in enumerate(dict.fromkeys(tool.server for tool in tools))}
+        self._servers = np.array([self._numbers[tool.server] for tool in tools], np.intp)
         self._names = Names(tools)
-        self._keywords = Keywords(tools, about)
-        self._servers = np.array([tool.server for tool in tools], dtype=object)
+        self._keywords = Keywords(tools, self._servers, [about.get(name or "", "") for name in self._numbers])
+        self._meaning = Meaning(tools, self._servers, embeddings) if embeddings else None
 
     def rank(
         self, query: str, limit: int, server: str | None, regex: bool, where: Callable[[Tool], bool] | None
     ) -> list[Hit]:
         """Return the tools that `query` names, then the best of the rest up to `limit`."""
         query = query[:MAX_QUERY_CHARS]
-        scores = self._scores(query, regex)
+        named = self._names.mentioned(query)
+        scores, convincing = self._match(query, without_names(query, named), regex, server)
         if server is not None:
-            scores = np.where(self._servers == server, scores, np.float32(0))
+            scores = np.where(self._servers == self._numbers.get(server, -1), scores, np.float32(0))
 
         def wanted(row: int) -> bool:
             tool = self._tools[row]
-            return server in (None, tool.server) and (where is None or where(tool))
+            if server not in (None, tool.server) or (regex and not scores[row]):
+                return False
+            return where is None or where(tool)
 
         hits: dict[int, Hit] = {}
-        for rows in self._names.mentioned(query):
+        for rows in named.values():
             for row in islice(filter(wanted, sorted(rows, key=lambda row: -scores[row])), limit):
                 hits[row] = Hit(self._tools[row], float(scores[row]), exact=True)
         floor = 0.0
         for row in _best_first(scores):
             if len(hits) >= limit or scores[row] < floor:
                 break
-            if row not in hits and wanted(row):
-                hits[row] = Hit(self._tools[row], float(scores[row]))
+            if row in hits or wanted(row):
                 floor = floor or NEAR_ZERO * scores[row]
+                hits.setdefault(row, Hit(self._tools[row], float(scores[row]), weak=not convincing(row)))
         return list(hits.values())
 
-    def _scores(self, query: str, regex: bool) -> Scores:
+    def _match(self, query: str, need: str, regex: bool, server: str | None) -> tuple[Scores, RowTest]:
+        """Score every tool, and give a test of whether one serves `need`, the query less its names."""
+        if not query.strip():  # a server's tools can be listed, but not the whole catalog
+            return np.full(len(self._tools), server is not None, np.float32), lambda row: True
         if regex:
-            return np.array(pattern_scores(query, self._tools), np.float32)
-        if self._ranker is None:
-            return self._keywords.scores(query)
-        scores = np.asarray(self._ranker(query, self._tools), np.float32)
-        if scores.shape != (len(self._tools),):
-            raise ConfigError(f"The ranker must return one score for each of the {len(self._tools)} tools.")
-        return scores
+            return np.array(pattern_scores(query, self._tools), np.float32), lambda row: True
+        if self._ranker:
+            scores = np.asarray(self._ranker(query, self._tools), np.float32)
+            if scores.shape != (len(self._tools),):
+                raise ConfigError(
+                    f"The ranker must return one score for each of the {len(self._tools)} tools."
+                )
+            return scores, lambda row: True
+
+        parsed = parse(query, self._keywords.vocabulary)
+        scores = self._keywords.scores(parsed)
+        close = np.zeros(len(scores), np.bool_)
+        if self._meaning:
+            scores, close = self._meaning.blend(query, scores)
+        if need != query:
+            parsed = parse(need, self._keywords.vocabulary)
+        return (
+            scores,
+            lambda row: bool(parsed.topics) and (close[row] or self._keywords.convincing(parsed, row)),
+        )
 
 
 def _best_first(scores: Scores) -> Iterator[int]:
@@ -70,7 +102,8 @@ def _best_first(scores: Scores) -> Iterator[int]:
     batch = 32
     while rows.size:
         left = scores[rows]
-        leading = left >= np.partition(left, -min(batch, left.size))[-min(batch, left.size)]
+        nth = -min(batch, left.size)
+        leading = left >= np.partition(left, nth)[nth]
         yield from rows[leading][np.argsort(-left[leading], kind="stable")].tolist()
         rows = rows[~leading]
         batch *= 8

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from warmloop.tools.tool import Tool
 
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
 
+@runtime_checkable
 class Embedder(Protocol):
     """Turns texts into vectors that lie close together when the texts mean the same."""
 

@@ -3,8 +3,6 @@
 import re
 import unicodedata
 from functools import lru_cache
-from itertools import chain
-from sys import intern
 
 from bm25s.stopwords import STOPWORDS_EN_PLUS
 from Stemmer import Stemmer
@@ -14,14 +12,17 @@ UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30fa\u30fc\u3400-\u9
 WORD = re.compile(rf"([{UNSPACED}]+)|([^\W_{UNSPACED}]+)")
 HUMP = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+|\d+")
 STOP_WORDS = frozenset(STOPWORDS_EN_PLUS)
+MAX_REMEMBERED_CHARS = 64
 
 
 def terms(text: str) -> tuple[str, ...]:
     """Return the stems of the words in `text`, with identifiers split and stop words left out."""
-    return tuple(chain.from_iterable(map(_chunk_terms, text.split())))
+    found: list[str] = []
+    for chunk in text.split():
+        found += _remembered(chunk) if len(chunk) <= MAX_REMEMBERED_CHARS else _chunk_terms(chunk)
+    return tuple(found)
 
 
-@lru_cache(maxsize=1 << 16)
 def _chunk_terms(chunk: str) -> tuple[str, ...]:
     words = []
     for unspaced, word in WORD.findall(chunk if chunk.isascii() else _without_marks(chunk)):
@@ -33,7 +34,10 @@ def _chunk_terms(chunk: str) -> tuple[str, ...]:
         if word.isascii() and len(humps := HUMP.findall(word)) > 1:
             words += map(str.lower, humps)
     # A stemmer can't be shared between threads, and costs little to make.
-    return tuple(map(intern, Stemmer("english", 0).stemWords([w for w in words if w not in STOP_WORDS])))
+    return tuple(Stemmer("english", 0).stemWords([word for word in words if word not in STOP_WORDS]))
+
+
+_remembered = lru_cache(maxsize=1 << 16)(_chunk_terms)
 
 
 def _without_marks(text: str) -> str:
