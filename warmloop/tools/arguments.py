@@ -1,11 +1,11 @@
-"""Checking arguments against a repaired schema ends in polynomial time, whoever wrote the schema.
+"""Checking arguments against a repaired schema takes bounded work, whoever wrote the schema.
 
 jsonschema does the checking. The keywords in which it could run away (`$ref`, `uniqueItems` and all that
-match patterns) are replaced here.
+match patterns) are replaced here, and every keyword draws on one budget.
 """
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -21,8 +21,10 @@ from warmloop.tools.schema import COMBINATORS, FOREIGN_PATTERN, MAX_DEPTH, Schem
 Problem: TypeAlias = tuple[Sequence[str | int], str]
 """Where in the arguments, and what is wrong there."""
 
+MAX_KEYWORDS = 200_000
 _SHOWN = 5
 _Errors: TypeAlias = Iterator[ValidationError]
+_Keyword: TypeAlias = Callable[[Any, Any, Any, Json], _Errors]
 
 
 class InvalidArgumentsError(ValueError):
@@ -35,9 +37,13 @@ def find_problems(schema: Json, arguments: Json) -> list[Problem]:
         return [((), f"they are nested more than {MAX_DEPTH} levels deep")]
     token = _check.set(_Check(schema))
     try:
-        return _first_problems(_Validator(schema).iter_errors(arguments))
+        return [
+            (tuple(error.path), error.message) for error in _first(_Validator(schema).iter_errors(arguments))
+        ]
     except RecursionError:
         return [((), "they lead too deep into the schema to be checked")]
+    except _OverBudgetError:
+        return [((), "they are too much to check at once, so send less in each call")]
     finally:
         _check.reset(token)
 
@@ -65,38 +71,39 @@ class _Check:
     """The state of one check, which jsonschema has no way to hand to a keyword."""
 
     root: Json
-    verdicts: dict[tuple[str, int], list[Problem]] = field(default_factory=dict)
-    skipped_pattern: bool = False
+    verdicts: dict[tuple[str, int], list[ValidationError]] = field(default_factory=dict)
+    skipped_patterns: int = 0
+    keywords: float = 0
 
 
 _check: ContextVar[_Check] = ContextVar("check")
 
 
-def _first_problems(errors: Iterable[ValidationError]) -> list[Problem]:
-    return list(islice((problem for error in errors for problem in _problems(error)), _SHOWN + 1))
+class _OverBudgetError(Exception):
+    pass
 
 
-def _problems(error: ValidationError) -> Iterator[Problem]:
-    path = tuple(error.absolute_path)
-    if error.context:  # no branch of an anyOf or a oneOf fits
+def _first(errors: Iterable[ValidationError]) -> list[ValidationError]:
+    return list(islice((plain for error in errors for plain in _plain(error)), _SHOWN + 1))
+
+
+def _plain(error: ValidationError) -> list[ValidationError]:
+    """The error as short ones with full paths. Where no branch fits, those of the branch that was meant."""
+    path, message = error.absolute_path, error.message
+    if error.context:
         branches: dict[object, list[ValidationError]] = {}
         for cause in error.context:
             branches.setdefault(cause.relative_schema_path[0] if cause.validator else None, []).append(cause)
         likely = [causes for causes in branches.values() if not any(map(_rules_out, causes))]
         if len(likely) == 1:
-            yield from _first_problems(likely[0])
-            return
-        firsts = [next(_problems(causes[0])) for causes in islice(likely or branches.values(), _SHOWN)]
-        reasons = dict.fromkeys(_describe((where[len(path) :], text), {}) for where, text in firsts)
-        yield path, f"fits none of the allowed forms ({' | '.join(reasons)})"
-    elif error.validator in ("not", "oneOf"):
-        # These fail when a subschema passes, which it may have done only because its pattern was skipped.
-        if not _check.get().skipped_pattern:
-            rule = to_text({error.validator: error.validator_value})
-            yield path, f"{'fits more than one form of' if error.validator == 'oneOf' else 'breaks'} {rule}"
+            return _first(likely[0])
+        firsts = [_plain(causes[0])[0] for causes in islice(likely or branches.values(), _SHOWN)]
+        reasons = dict.fromkeys(_describe((list(e.path)[len(path) :], e.message), {}) for e in firsts)
+        message = f"fits none of the allowed forms ({' | '.join(reasons)})"
     else:
         value = repr(error.instance)
-        yield path, error.message.replace(value, _cut(value, 60), 1)
+        message = message.replace(value, _cut(value, 60), 1)
+    return [ValidationError(message, validator=error.validator, path=path)]
 
 
 def _rules_out(error: ValidationError) -> bool:
@@ -110,15 +117,29 @@ def _ref(validator: Any, reference: str, instance: object, schema: Json) -> _Err
     key = (reference, id(instance))
     if key not in check.verdicts:
         check.verdicts[key] = []  # a reference that comes back to itself adds nothing
-        check.verdicts[key] = _first_problems(validator.descend(instance, referent(check.root, reference)))
-    for path, text in check.verdicts[key]:
-        yield ValidationError(text, path=path)
+        check.verdicts[key] = _first(validator.descend(instance, referent(check.root, reference)))
+    for error in check.verdicts[key]:  # copies, since jsonschema adds to an error's path
+        yield ValidationError(error.message, validator=error.validator, path=error.path)
 
 
 def _matches(pattern: str, text: str) -> bool | None:
     found = matches(pattern, text)
-    _check.get().skipped_pattern |= found is None
+    _check.get().skipped_patterns += found is None
     return found
+
+
+def _exclusion(keyword: str, complaint: str) -> _Keyword:
+    """`not` and `oneOf` fail when a subschema passes, which it may do only because a pattern was skipped."""
+
+    def apply(validator: Any, rule: object, instance: object, schema: Json) -> _Errors:
+        skipped = _check.get().skipped_patterns
+        for error in Draft202012Validator.VALIDATORS[keyword](validator, rule, instance, schema):
+            if error.context:
+                yield error
+            elif _check.get().skipped_patterns == skipped:
+                yield ValidationError(f"{complaint} {to_text(rule)}")
+
+    return apply
 
 
 def _pattern(validator: Any, pattern: str, instance: object, schema: Json) -> _Errors:
@@ -175,9 +196,9 @@ def _required(validator: Any, names: list[str], instance: object, schema: Json) 
 
 
 def _multiple_of(validator: Any, step: float, instance: Any, schema: Json) -> _Errors:
-    if type(instance) is int or (type(instance) is float and math.isfinite(instance)):  # noqa: SIM102
-        if Fraction(str(instance)) % Fraction(str(step)):  # in binary, 19.99 is no multiple of 0.01
-            yield ValidationError(f"{instance!r} is not a multiple of {step}")
+    is_number = type(instance) is int or (type(instance) is float and math.isfinite(instance))
+    if is_number and Fraction(str(instance)) % Fraction(str(step)):  # in binary, 0.01 doesn't divide 19.99
+        yield ValidationError(f"{instance!r} is not a multiple of {step}")
 
 
 def _unique_items(validator: Any, unique: bool, instance: object, schema: Json) -> _Errors:
@@ -191,18 +212,30 @@ def _frozen(value: Any) -> Hashable:
     return tuple(map(_frozen, value)) if isinstance(value, list) else (type(value) is bool, value)
 
 
-_Validator = validators.extend(  # type: ignore[no-untyped-call]
-    Draft202012Validator,
-    {
-        "$ref": _ref,
-        "pattern": _pattern,
-        FOREIGN_PATTERN: _pattern,
-        "patternProperties": _pattern_properties,
-        "additionalProperties": _others,
-        "unevaluatedProperties": _unevaluated_properties,
-        "unevaluatedItems": None,
-        "required": _required,
-        "multipleOf": _multiple_of,
-        "uniqueItems": _unique_items,
-    },
-)
+def _metered(keyword: _Keyword) -> _Keyword:
+    def apply(validator: Any, rule: object, instance: object, schema: Json) -> _Errors:
+        check = _check.get()
+        check.keywords += 1 + (len(rule) / 10 if isinstance(rule, (dict, list)) else 0)
+        if check.keywords > MAX_KEYWORDS:
+            raise _OverBudgetError
+        return keyword(validator, rule, instance, schema)
+
+    return apply
+
+
+_KEYWORDS: dict[str, Any] = {
+    **Draft202012Validator.VALIDATORS,
+    "$ref": _ref,
+    "not": _exclusion("not", "must not fit"),
+    "oneOf": _exclusion("oneOf", "fits more than one of"),
+    "pattern": _pattern,
+    FOREIGN_PATTERN: _pattern,
+    "patternProperties": _pattern_properties,
+    "additionalProperties": _others,
+    "unevaluatedProperties": _unevaluated_properties,
+    "required": _required,
+    "multipleOf": _multiple_of,
+    "uniqueItems": _unique_items,
+}
+del _KEYWORDS["unevaluatedItems"]  # jsonschema's follows references without a bound
+_Validator = validators.create({}, {name: _metered(keyword) for name, keyword in _KEYWORDS.items()})

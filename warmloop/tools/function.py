@@ -56,9 +56,8 @@ def _define(function: Callable[..., object], options: Mapping[str, Any], scope: 
         raise ConfigError(
             f"@tool takes a function, not {function!r}. Give options by keyword: @tool(name=...)"
         )
-    source, bound = function, set[str]()
+    source = function
     while isinstance(source, partial):
-        bound.update(source.keywords)
         source = source.func
     label = getattr(source, "__qualname__", type(source).__qualname__)
     try:
@@ -69,29 +68,34 @@ def _define(function: Callable[..., object], options: Mapping[str, Any], scope: 
         settings = {"name": getattr(source, "__name__", "<lambda>"), **options}
         if settings["name"] == "<lambda>":
             raise ConfigError("it has no name, so pass name=...")
-        signature = _Signature(_parameters(function, source, scope, bound), bound)
+        signature = _Signature(*_parameters(function, source, scope))
     except ConfigError as error:
         raise ConfigError(f"{label} can't be a tool: {error}") from error.__cause__
 
     description, notes = _read_docstring(source)
-    for key, field in signature.schema["properties"].items():
-        if notes.get(key):
-            field.setdefault("description", notes[key])
+    # By position, since a field's alias may differ from its parameter's name.
+    for name, field in zip(signature.shown, signature.schema["properties"].values(), strict=False):
+        if notes.get(name):
+            field.setdefault("description", notes[name])
     settings.setdefault("description", description)
     return Tool(input_schema=signature.schema, handler=_handler(function, signature), **settings)
 
 
 def _parameters(
-    function: Callable[..., object], source: Callable[..., object], scope: Mapping[str, Any], bound: set[str]
-) -> list[Parameter]:
-    """The parameters left to fill, with their annotations evaluated."""
+    function: Callable[..., object], source: Callable[..., object], scope: Mapping[str, Any]
+) -> tuple[list[Parameter], set[str]]:
+    """The parameters left to fill, with their annotations evaluated, and the names of those already bound."""
     try:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = inspect.signature(function).parameters
+        bound = inspect.signature(source).parameters.keys() - parameters.keys()
     except (ValueError, NameError) as error:
         raise ConfigError(f"its signature can't be read ({error})") from error
+    while isinstance(function, partial):
+        bound.update(function.keywords)
+        function = function.func
     module = getattr(inspect.unwrap(source), "__globals__", None) or vars(inspect.getmodule(source) or sys)
     resolved = []
-    for parameter in (parameter for parameter in parameters if parameter.name not in bound):
+    for parameter in (parameter for parameter in parameters.values() if parameter.name not in bound):
         name, unannotated = parameter.name, parameter.annotation is Parameter.empty
         if parameter.kind is Parameter.VAR_POSITIONAL:
             raise ConfigError(f"the model passes arguments by name, so it can't fill *{name}")
@@ -105,8 +109,10 @@ def _parameters(
             hint = typing.get_type_hints(holder, module, {**scope, **module}, include_extras=True)[name]
         except Exception as error:
             raise ConfigError(f"the type of parameter {name!r} can't be evaluated ({error})") from error
+        if _mentions_context(hint) and not _is_context(hint):
+            raise ConfigError(f"parameter {name!r} holds a CallContext inside another type")
         resolved.append(parameter.replace(annotation=hint))
-    return resolved
+    return resolved, bound
 
 
 def _read_docstring(source: object) -> tuple[str, dict[str, str | None]]:
@@ -125,6 +131,10 @@ def _is_context(hint: object) -> bool:
     if type(origin).__name__ == "TypeAliasType":  # typing's class, or that of typing_extensions
         return _is_context(getattr(origin, "__value__", None))
     return origin is CallContext
+
+
+def _mentions_context(hint: object) -> bool:
+    return _is_context(hint) or any(map(_mentions_context, typing.get_args(hint)))
 
 
 class _PlainSchema(GenerateJsonSchema):
@@ -155,6 +165,7 @@ class _Signature:
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
         self._hidden = bound.union(self._contexts)
         shown = [p for p in parameters if p.name not in self._contexts]
+        self.shown = [p.name for p in shown]
         try:
             self._adapter, self.schema = _adapt(shown)
         except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:

@@ -22,7 +22,7 @@ def mark_strict(definitions: Sequence[Json]) -> list[Json]:
     spent = Counter[str]()
     marked = []
     for definition in definitions:
-        root = definition["input_schema"]
+        root = definition.get("input_schema", {})  # Anthropic's own tools have none
         try:
             total = spent + Counter(tools=1) + _cost(root, root, {}, 0)
             marked.append(_strict_form(definition) if total <= _LIMITS else definition)

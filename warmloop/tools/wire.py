@@ -50,7 +50,7 @@ class WireTool:
         """What the model sent, under the original keys. Raises `InvalidArgumentsError` if it doesn't fit."""
         if not isinstance(arguments, dict):
             raise InvalidArgumentsError("Invalid arguments: they must be a JSON object.")
-        restored: Json = {self._originals.get(key, key): value for key, value in arguments.items()}
+        restored = _renamed(arguments, self._originals)
         problems: list[Problem] = [
             ([key], f"given twice, also as {key}")
             for key, alias in self._aliases.items()
@@ -62,10 +62,14 @@ class WireTool:
 
     def _example(self, index: int, example: object) -> Json:
         try:
-            shown = {self._aliases.get(key, key): value for key, value in self.check(example).items()}
+            shown = _renamed(self.check(example), self._aliases)
             # The API checks it against the wire form, and refuses the whole request if it fails.
             if problems := find_problems(self.definition["input_schema"], shown):
                 raise InvalidArgumentsError(describe_problems(problems))
         except InvalidArgumentsError as error:
             raise UnusableToolError(f"input_examples[{index}] doesn't fit its schema. {error}") from None
         return shown
+
+
+def _renamed(arguments: Json, names: dict[str, str]) -> Json:
+    return {names.get(key, key): value for key, value in arguments.items()}
