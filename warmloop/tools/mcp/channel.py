@@ -51,7 +51,7 @@ class Channel:
         with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
             async for message in messages:
                 await self.incoming.send(message)
-        self.close("it closed the connection")
+        self.close()
 
 
 @dataclass

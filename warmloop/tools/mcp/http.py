@@ -71,6 +71,8 @@ class _WatchedClient(httpx2.AsyncClient):
         status = response.status_code
         exchange.status = status if status >= 400 else None
         exchange.turned_away += 300 <= status < 500
-        if self._fragile and status >= 400:
+        # The protocol says 404 for a forgotten session, but many servers say 400.
+        forgotten = posting and status in (400, 404) and "mcp-session-id" in request.headers
+        if forgotten or (self._fragile and status >= 400):
             self._channel.close(answered(status))
         return response

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from warmloop.conversation.encoding import Json, to_bytes, to_text
+from warmloop.conversation.encoding import Json, to_bytes
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.cache import cache_dir
 from warmloop.tools.catalog import Catalog
@@ -40,7 +40,7 @@ class ListedTools:
         self, server: McpServer, catalog: Catalog, call: Callable[[str, Json], Awaitable[Content]]
     ) -> None:
         self._server, self._catalog, self._call = server, catalog, call
-        self._by_definition: dict[str, Tool] = {}
+        self._by_name: dict[str, tuple[Json, Tool]] = {}
         self.listing: Listing | None = None
 
     def update(self, listing: Listing) -> None:
@@ -49,14 +49,13 @@ class ListedTools:
         named = [entry for entry in listing.tools if _is_named(entry)]
         if nameless := len(listing.tools) - len(named):
             log.warning("MCP server %r lists %d tools with no name; set aside", self._server.name, nameless)
-        definitions = [to_text(entry) for entry in named]
-        unchanged = self._by_definition
-        tools = [
-            # A tool that is listed twice is built twice, and the catalog sets one aside.
-            unchanged.pop(definition) if definition in unchanged else self._tool(entry)
-            for definition, entry in zip(definitions, named, strict=True)
-        ]
-        self._by_definition = dict(zip(reversed(definitions), reversed(tools), strict=True))
+        before, self._by_name = self._by_name, {}
+        tools = []
+        for entry in named:
+            known = before.pop(entry["name"], None)
+            tools.append(known[1] if known and known[0] == entry else self._tool(entry))
+            # Of two tools with one name, the catalog keeps the first.
+            self._by_name.setdefault(entry["name"], (entry, tools[-1]))
         self._catalog.replace(self._server.name, tools, instructions=listing.instructions)
         self.listing = listing
 

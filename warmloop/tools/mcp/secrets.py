@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from itertools import pairwise
 from urllib.parse import quote, unquote
 
+from warmloop.conversation.encoding import to_text
 from warmloop.tools.mcp.server import Headers, McpServer
 
 _SECRET_NAME = re.compile(r"token|key|secret|pass|pwd|auth|credential|cookie|header", re.IGNORECASE)
-_IN_URL = re.compile(r"://(?:[^/:@\s]*:)?([^/\s]+)@|[?&;][^=&;\s]+=([^&;#\s]+)")
+_IN_URL = re.compile(r"://(?:[^/:@\s]*:)?([^/\s]+)@|[?&;]([^=&;\s]+)=([^&;#\s]+)")
 _RANDOM_LOOKING = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{16,}")
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _SHORTEST = 4
@@ -29,7 +30,8 @@ class Secrets:
         spellings = {
             spelling
             for value in found
-            for spelling in (value, unquote(value), quote(value, safe=""), json.dumps(value)[1:-1])
+            for plain in (value, unquote(value))
+            for spelling in (plain, quote(plain, safe=""), json.dumps(plain)[1:-1], to_text(plain)[1:-1])
         }
         self._spellings = sorted(spellings, key=len, reverse=True)
 
@@ -70,8 +72,8 @@ def _candidates(server: McpServer, headers: Headers) -> Iterator[str]:
             yield from value.split()[1:][-1:]
             yield from (word for word in value.split() if _RANDOM_LOOKING.match(word))
     for text in (server.url or "", *server.args, *server.env.values()):
-        for password, parameter in _IN_URL.findall(text):
-            if password or is_sensitive("", parameter):
+        for password, name, parameter in _IN_URL.findall(text):
+            if password or is_sensitive(name, parameter):
                 yield password or parameter
         if not os.path.exists(text):  # noqa: PTH110
             yield from (part for part in re.split(r"[/=?\s]", text) if _RANDOM_LOOKING.fullmatch(part))

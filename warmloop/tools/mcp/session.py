@@ -12,9 +12,11 @@ import anyio
 import httpx2
 from mcp import Client, MCPError, StdioServerParameters, stdio_client
 from mcp.client import MCPMessage, SendNext
+from mcp.client.oauth import OAuthError
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
-from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from mcp.shared.exceptions import ConnectionClosedError
 from mcp.types import METHOD_NOT_FOUND, Implementation, ToolListChangedNotification
+from pydantic import ValidationError
 
 from warmloop.conversation.encoding import Json, to_bytes, to_text
 from warmloop.tools.mcp.channel import (
@@ -55,7 +57,8 @@ class Session:
         mute_sdk_logs()
         with exchange() as handshake, self.channel.incoming, self.channel.received:
             try:
-                async with self._transport() as outgoing:
+                async with self._transport() as outgoing, AsyncExitStack() as stack:
+                    stack.callback(self.channel.close)  # so that our own shutdown is not taken for the cause
                     self._client = Client(
                         nullcontext((self.channel.received, outgoing)),
                         client_info=Implementation(name="warmloop", version=version("warmloop")),
@@ -63,13 +66,11 @@ class Session:
                         middleware=[_keep_raw_result],
                         validate_tool_results=False,
                     )
-                    async with self._client:
-                        handshake.status = None
-                        yield
+                    await stack.enter_async_context(self._client)
+                    handshake.status = None
+                    yield
             except Exception as error:
                 raise ServerError(self.explain(error, handshake)) from None
-            finally:
-                self.channel.close()
 
     @asynccontextmanager
     async def _transport(self) -> AsyncIterator[Outgoing]:
@@ -94,10 +95,14 @@ class Session:
             error = error.exceptions[0]
         if self.channel.reason:
             cause = self.channel.reason
+        elif isinstance(error, OAuthError):
+            cause = f"authorization failed: {error}"
         elif isinstance(error, httpx2.HTTPStatusError):
             cause = answered(error.response.status_code)
         elif seen and seen.status:
             cause = answered(seen.status)
+        elif isinstance(error, ConnectionClosedError):
+            cause = "the connection closed"
         elif isinstance(error, ServerError | MCPError):
             cause = str(error)
         else:
@@ -130,6 +135,8 @@ class Session:
                     return {"tools": []}  # it offers only prompts or resources
                 cause = answered(seen.status) if seen.status else f"listing its tools failed: {error}"
                 raise ServerError(cause) from None
+            except ValidationError:
+                pass  # a malformed tool among those that the SDK is shown; the page itself is kept
         return seen.result
 
     async def _on_message(self, message: object) -> None:
@@ -164,11 +171,11 @@ class Session:
                 # A lone surrogate would break the transport for every other call too.
                 await self._client.call_tool(name, json.loads(to_bytes(arguments)))
             except MCPError as error:
-                if isinstance(error, SessionNotFoundError):
-                    self.channel.close("it ended the session")
                 if seen.never_ran and self.channel.closed.is_set():
                     return None
                 raise ToolError(self._call_failure(error, seen)) from None
+            except OAuthError as error:
+                raise ToolError(f"MCP server {self._server.name!r}: {self.explain(error)}") from error
         content = await anyio.to_thread.run_sync(to_content, seen.result)
         if content.is_error:
             return Content(

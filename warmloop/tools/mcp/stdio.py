@@ -5,6 +5,7 @@ by asyncio's cancellation, buffers a line without limit, and logs a traceback fo
 """
 
 import json
+import math
 import os
 import signal
 import subprocess
@@ -32,7 +33,8 @@ _WATCHDOG = 'read _; sleep 1; kill -s TERM -- "-$0" && sleep 1 && kill -s KILL -
 @asynccontextmanager
 async def stdio_transport(server: McpServer, channel: Channel) -> AsyncIterator[Outgoing]:
     """Run the server's command, and carry messages over its pipes."""
-    outgoing, to_write = anyio.create_memory_object_stream[SessionMessage]()
+    # Unbounded, or cancelling a call would wait on a server that has stopped reading.
+    outgoing, to_write = anyio.create_memory_object_stream[SessionMessage](math.inf)
     async with anyio.create_task_group() as pipes, AsyncExitStack() as stack:
         stack.enter_context(outgoing)
         stack.enter_context(to_write)

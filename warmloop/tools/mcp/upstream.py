@@ -34,7 +34,8 @@ class Upstream:
         self._failures = failures
         self._tools = ListedTools(server, catalog, self._call)
         self._tasks: TaskGroup | None = None
-        # The server's own identity, which no run supplies, is the one kept connected and cached.
+        self._file = None if callable(server.headers) else ListingFile(server, server.headers)
+        # The server's own identity, which no run supplies, is the one that is kept connected.
         self._has_own_identity = not callable(server.headers) or server.list_as is not None
 
     async def run(self, *, task_status: TaskStatus[None]) -> None:
@@ -47,38 +48,32 @@ class Upstream:
         self._tried, self._wanted, self._released = anyio.Event(), anyio.Event(), anyio.Event()
         # With one slot, an old process has gone before its successor starts.
         self._slots = anyio.Semaphore(self.server.max_connections if callable(self.server.headers) else 1)
+        cached, fresh = self._file.read() if self._file else (None, False)
+        if cached:
+            self._tools.update(cached)
         try:
             async with anyio.create_task_group() as self._tasks:
-                if self._has_own_identity:
-                    await self._tasks.start(self._stay_connected)
                 task_status.started()
-                await anyio.sleep_forever()
+                if fresh:
+                    await self._wanted.wait()
+                await (self._stay_connected() if self._has_own_identity else anyio.sleep_forever())
         finally:
             self._tasks = None
             self._tried.set()
             self._released.set()
 
-    async def _stay_connected(self, *, task_status: TaskStatus[None]) -> None:
-        try:
-            own = self._own = await self._identity(self.server.list_as)
-        except ServerError as error:
-            self._report(str(error))
-            task_status.started()
-            return
-        self._file = ListingFile(self.server, dict(own))
-        cached, fresh = self._file.read()
-        if cached:
-            self._tools.update(cached)
-        task_status.started()
-        if fresh:
-            await self._wanted.wait()
+    async def _stay_connected(self) -> None:
         backoff = FIRST_BACKOFF_SECONDS
         while True:
             began = anyio.current_time()
-            async with self._lease(own) as link:
-                await link.ended.wait()
-            if link.connected_once and anyio.current_time() - began > MAX_BACKOFF_SECONDS:
-                backoff = FIRST_BACKOFF_SECONDS
+            try:
+                self._own = await self._identity(self.server.list_as)
+                async with self._lease(self._own) as link:
+                    await link.ended.wait()
+                if link.connected_once and anyio.current_time() - began > MAX_BACKOFF_SECONDS:
+                    backoff = FIRST_BACKOFF_SECONDS
+            except ServerError as error:
+                self._report(str(error))
             await anyio.sleep(backoff * random.uniform(0.75, 1))
             backoff = min(backoff * 2, MAX_BACKOFF_SECONDS)
 
@@ -165,15 +160,17 @@ class Upstream:
         return False
 
     def _should_list(self, identity: Identity) -> bool:
-        return identity == self._own if self._has_own_identity else not (self._lister and self._lister.usable)
+        if self._has_own_identity:
+            return identity == self._own or not callable(self.server.headers)
+        return not (self._lister and self._lister.usable)
 
     def _publish(self, link: Link, listing: Listing) -> None:
         if self._lister and self._lister.usable and self._lister is not link:
             return
+        if self._file and (link is not self._lister or listing != self._tools.listing):
+            self._file.write(listing)
         self._lister = link
         self._tools.update(listing)
-        if self._has_own_identity:
-            self._file.write(listing)
         self._failures.pop(self.server.name, None)
         self._warned = False
         self._tried.set()

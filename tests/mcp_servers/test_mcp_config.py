@@ -1,0 +1,150 @@
+import json
+
+import pytest
+
+from warmloop.conversation.errors import ConfigError
+from warmloop.tools.mcp import McpServer, mcp_servers
+from warmloop.tools.mcp.secrets import Secrets
+
+GIT = {"git": {"command": "uvx", "args": ["mcp-server-git"]}}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name=".mcp.json", encoding="utf-8"):
+        file = tmp_path / name
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(content if isinstance(content, str) else json.dumps(content), encoding)
+        return mcp_servers(file)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "document",
+    [{"mcpServers": GIT, "theme": "dark"}, {"servers": GIT, "inputs": []}, {"mcp": {"servers": GIT}}, GIT],
+    ids=["Claude and Cursor", "VS Code", "VS Code settings", "plugin"],
+)
+def test_each_clients_layout_is_read(document, read):
+    (git,) = read(document)
+    assert (git.name, git.command, git.args, git.transport) == ("git", "uvx", ("mcp-server-git",), "stdio")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_comments_trailing_commas_and_windows_encodings_change_nothing(encoding, read):
+    text = (
+        '// from C:\\Users\r\n{"mcpServers": { /* ours */ "é": {"command": "C:\\\\tools\\\\a.exe",\r\n'
+        '"args": ["https://x//y", 8080,], "env": {"DEBUG": true, "GONE": null}, "unknown": {},},},} // end'
+    )
+    (server,) = read(text, encoding=encoding)
+    assert (server.name, server.command) == ("é", "C:\\tools\\a.exe")
+    assert (server.args, server.env) == (("https://x//y", "8080"), {"DEBUG": "true"})
+
+
+def test_transports_and_options_are_read(read, caplog):
+    servers = {
+        "a": {"type": "streamable-http", "url": "https://a.test/sse", "alwaysLoad": True, "description": "A"},
+        "b": {"url": "https://b.test/mcp", "headers": {"X": "y"}, "alwaysLoad": False},
+        "c": {"url": "https://c.test/sse?key=1"},
+        "off": {"disabled": True},
+        "also off": {"command": "x", "enabled": False},
+        "socket": {"type": "ws", "url": "wss://d.test"},
+        "nowhere": {"url": "${WARMLOOP_UNSET}/mcp"},
+    }
+    assert [
+        (s.name, s.description, s.transport, s.always_load, s.headers) for s in read({"servers": servers})
+    ] == [
+        ("a", "A", "http", True, {}),
+        ("b", None, "http", False, {"X": "y"}),
+        ("c", None, "sse", None, {}),
+    ]
+    assert "'socket' is left out" in caplog.text
+    assert "'nowhere' is left out" in caplog.text
+
+
+def test_variables_are_expanded_once(read, monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("SET", "${EMPTY}x")
+    monkeypatch.setenv("EMPTY", "")
+    (tmp_path / ".env").write_text('A=file\nexport B="from file"\n')
+    args = ["${SET}", "${env:SET}", "${SET:-d}", "${EMPTY:-d}", "${EMPTY}", "${WARMLOOP_UNSET:-http://h:1}"]
+    entry = {
+        "command": "${workspaceFolder}${/}run",
+        "cwd": "sub",
+        "envFile": ".env",
+        "env": {"A": "${input:key}"},
+    }
+    (server,) = read({"servers": {"s": {**entry, "args": [*args, "${WARMLOOP_UNSET}"]}}}, ".vscode/mcp.json")
+    assert server.args == (*["${EMPTY}x"] * 3, "d", "", "http://h:1", "${WARMLOOP_UNSET}")
+    assert (server.command, server.cwd) == (str(tmp_path / "run"), tmp_path / "sub")
+    assert server.env == {"A": "${input:key}", "B": "from file"}
+    assert "'s' uses ${WARMLOOP_UNSET}, which is not set" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{\n/* a\nb */ "mcpServers": {\n"a": {"command": "x"}\n"b": {}}}', "line 5 is not valid JSON"),
+        ('{"mcpServers":\n{"a": {"command": "C:\\tools\\new.exe"}}}', "line 2 has a lone backslash"),
+        ('{"mcpServers": {"a": {"command": "x"}, "a": {"command": "y"}}}', "'a' is defined twice"),
+        ("", 'has no "mcpServers"'),
+        ("[" * 5000, "nested too deeply"),
+        (" " * 1_100_000, "over the limit of 1 MB"),
+        ({"mcpServers": []}, "must be an object"),
+        ({"mcpServers": {"a": "hunter2"}}, "MCP server 'a': it must be an object"),
+        ({"mcpServers": {"a": {}}}, """MCP server 'a': give it either a "command" or a "url\""""),
+        ({"a": {"command": "x", "args": "hunter2"}}, '"args" must be a list'),
+        ({"a": {"command": "x", "env": {"K": ["hunter2"]}}}, '"env" may hold only strings'),
+        ({"a": {"command": "x", "disabled": "false"}}, '"disabled" must be true or false'),
+        ({"a": {"command": "x", "type": "http"}}, "'http' does not go with a command"),
+        ({"a": {"command": "x", "type": "pigeon"}}, '"type" must be'),
+        ({"a": {"command": "x", "envFile": "gone"}}, "No such file"),
+        ({"a": {"url": "host/?key=hunter2"}}, "must be an http:// or https:// address"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_malformed_file_gets_a_message_with_its_path_and_cause(content, cause, read, tmp_path):
+    with pytest.raises(ConfigError) as caught:
+        read(content)
+    assert str(caught.value).startswith(f"{tmp_path / '.mcp.json'}: ")
+    assert cause in str(caught.value)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(ConfigError, match=r"gone.json: can't be read: No such file"):
+        mcp_servers(tmp_path / "gone.json")
+
+
+def test_one_auth_cannot_serve_many_identities():
+    with pytest.raises(ConfigError, match="shared by every identity"):
+        McpServer("a", url="https://a.test", headers=lambda user: {}, auth=object())
+
+
+@pytest.mark.parametrize(
+    ("entry", "secret"),
+    [
+        ({"command": "x", "env": {"DB_PASS": "hunter2"}}, "hunter2"),
+        ({"command": "x", "env": {"ANYTHING": "correct horse"}}, "correct horse"),
+        ({"command": "x", "env": {"KEY": "a/b c+d"}}, "a%2Fb%20c%2Bd"),
+        ({"command": "x", "args": ["--token=hunter2"]}, "hunter2"),
+        ({"command": "x", "args": ["--header", "Authorization: Bearer hunter2"]}, "hunter2"),
+        ({"command": "x", "args": ["postgres://app:hunter%402@db/shop"]}, "hunter@2"),
+        ({"command": "x", "args": ["ghp_16C7e42F292c6912E7710c83"]}, "ghp_16C7e42F292c6912E7710c83"),
+        ({"command": "x", "args": ["id:${MY_TOKEN}"]}, "from-env"),
+        ({"url": "https://a.test/mcp?key=hunter2"}, "hunter2"),
+        ({"url": "https://a.test/s/4f9a8b7c6d5e4f3a2b1c/mcp"}, "4f9a8b7c6d5e4f3a2b1c"),
+        ({"url": "https://a.test", "headers": {"Authorization": "Bearer hunter2"}}, "hunter2"),
+    ],
+)
+def test_a_secret_is_hidden_wherever_the_config_holds_it(entry, secret, read, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "from-env")
+    (server,) = read({"a": entry})
+    assert Secrets(server, server.headers).line(f"refused {secret}!") == "refused ***!"
+    assert secret not in repr(server)
+
+
+def test_package_names_paths_and_short_settings_stay_readable(tmp_path):
+    args = ["-y", "@modelcontextprotocol/server-filesystem@2026.8.31", str(tmp_path)]
+    server = McpServer("a", command="npx", args=args, env={"LEVEL": "debug", "ROOT": str(tmp_path)})
+    message = f"debug: {' '.join(args)}"
+    assert Secrets(server, {}).line(message) == message

@@ -1,0 +1,102 @@
+import json
+import logging
+
+import anyio
+import pytest
+from mcp.client.oauth import BearerAuth, ClientCredentialsAuth
+
+from warmloop.tools.cache import cache_dir
+from warmloop.tools.mcp import link
+from warmloop.tools.tool import ToolError
+
+USERS = [f"user-{number}-token" for number in range(12)]
+
+
+@pytest.fixture(scope="module")
+def shop(start_shop):
+    return start_shop("legacy-http", USERS)
+
+
+def bearer(token):
+    return {"Authorization": "Bearer " + token}
+
+
+async def caller(served, token, **arguments):
+    return json.loads(await served.text("caller", context=token, **arguments))
+
+
+async def test_identities_never_share_a_connection_and_connections_are_bounded(shop, serving, monkeypatch):
+    connect, open_now, most_open = link.Link._connect, set(), 0
+
+    async def counted(self):
+        nonlocal most_open
+        open_now.add(self)
+        most_open = max(most_open, len(open_now))
+        try:
+            await connect(self)
+        finally:
+            open_now.remove(self)
+
+    monkeypatch.setattr(link.Link, "_connect", counted)
+    seen = []
+
+    async def call_as(token):
+        seen.append((token, await caller(served, token, seconds=0.02)))
+
+    async with serving(shop.server(headers=bearer, max_connections=3), wait=False) as served:
+        await served.connections.settled(context=USERS[0])
+        async with anyio.create_task_group() as tasks:
+            for token in USERS * 3:
+                tasks.start_soon(call_as, token)
+        again = [await caller(served, USERS[1]) for _ in range(2)]
+        assert not served.connections.failures
+
+    assert len(seen) == 36
+    assert all(request["token"] == f"Bearer {token}" for token, request in seen)
+    assert len({(token, r["session"]) for token, r in seen}) == len({r["session"] for _, r in seen})
+    assert again[0]["session"] == again[1]["session"]
+    assert most_open == 3
+    assert not cache_dir().exists()
+
+
+async def test_a_refused_identity_harms_no_other(shop, serving):
+    async def looked_up(token):
+        await anyio.lowlevel.checkpoint()
+        return bearer(token)
+
+    async with serving(shop.server(headers=looked_up), wait=False) as served:
+        await served.connections.settled(context="expired-token")
+        assert "HTTP 401" in served.connections.failures["shop"]
+        await served.connections.settled(context=USERS[0])
+        with pytest.raises(ToolError, match=r"was not made.*HTTP 401 Unauthorized; check its credentials"):
+            await caller(served, "expired-token")
+        with pytest.raises(ToolError, match=r"getting its headers raised TypeError$"):
+            await caller(served, None)
+        assert not served.connections.failures
+        assert (await caller(served, USERS[1]))["token"] == f"Bearer {USERS[1]}"
+
+
+async def test_list_as_lists_before_any_run_and_never_makes_a_runs_calls(shop, serving):
+    async with serving(shop.server(headers=bearer, list_as=USERS[0])) as served:
+        assert (await caller(served, USERS[1]))["token"] == f"Bearer {USERS[1]}"
+        with pytest.raises(ToolError, match="getting its headers"):
+            await caller(served, None)
+
+
+async def test_the_sdks_own_auth_logs_in(shop, serving):
+    issuer = shop.url.removesuffix("/mcp")
+    oauth = ClientCredentialsAuth(shop.url, issuer=issuer, client_id="id", client_secret="dummy", scopes=[])
+    for auth, token in [(oauth, USERS[0]), (BearerAuth(USERS[2]), USERS[2])]:
+        async with serving(shop.server(auth=auth)) as served:
+            assert (await caller(served, None))["token"] == f"Bearer {token}"
+
+
+async def test_no_log_holds_a_url_a_header_or_an_argument(shop, serving, caplog):
+    caplog.set_level(logging.DEBUG)
+    url = shop.url + "?key=key-in-the-url"
+    async with serving(shop.server(url=url, headers=bearer(USERS[0]))) as served:
+        assert await served.text("echo", text="private words") == "private words"
+    async with serving(shop.server(url=url, headers=bearer("wrong-token"), transport="sse")) as served:
+        assert "HTTP 401" in served.connections.failures["shop"]
+    assert "HTTP 401" in caplog.text
+    assert not [word for word in ("key-in-the-url", "-token", "private words") if word in caplog.text]
