@@ -91,6 +91,12 @@ def test_an_image_that_the_api_would_refuse_is_described(data):
     assert shown(image(data)) == [f"[Image not shown: image/png, {len(data)} bytes]"]
 
 
+def test_a_png_with_a_damaged_colour_profile_is_shown_without_it():
+    whole = picture()
+    (source,) = shown(image(whole[:33] + b"\0\0\0\1iCCPx\0\0\0\0" + whole[33:]))
+    assert source["data"] == encoded(whole)
+
+
 def test_a_large_image_is_shrunk_to_fit(monkeypatch):
     (wide,) = shown(image(picture(size=(9000, 9))))
     assert Image.open(io.BytesIO(base64.b64decode(wide["data"]))).size == (2000, 2)

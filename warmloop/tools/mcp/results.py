@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import zlib
 from contextlib import suppress
 from typing import Any
 
@@ -67,6 +68,7 @@ def _binary(label: str, media_type: object, encoded: str, *, images: bool) -> Js
 
 def _image(data: bytes) -> Json | None:
     """Go by the bytes, since servers mislabel images and the API checks."""
+    data = _without_damaged_metadata(data) if data.startswith(b"\x89PNG") else data
     with (
         suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError),
         Image.open(io.BytesIO(data), formats=list(_MEDIA_TYPES)) as image,
@@ -80,6 +82,17 @@ def _image(data: bytes) -> Json | None:
         source = {"type": "base64", "media_type": _MEDIA_TYPES[kind], "data": base64.b64encode(data).decode()}
         return {"type": "image", "source": source}
     return None
+
+
+def _without_damaged_metadata(png: bytes) -> bytes:
+    """Viewers skip an optional chunk with a bad checksum, as in MCP's sample image. Pillow refuses it."""
+    kept, start = [png[:8]], 8
+    while start < len(png):
+        chunk = png[start : start + 12 + int.from_bytes(png[start : start + 4])]
+        if chunk[4:5].isupper() or zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:]):
+            kept.append(chunk)
+        start += len(chunk)
+    return b"".join(kept)
 
 
 def _shrink(image: Image.Image) -> tuple[bytes, str]:
