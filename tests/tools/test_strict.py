@@ -34,6 +34,7 @@ def test_a_strict_form_closes_objects_and_tells_of_bounds_in_words():
         define({"map": {"type": "object"}}),
         define({"map": {"type": "object", "additionalProperties": STRING}}),
         define({"a": STRING}, additionalProperties=True),
+        define({}, const=1),
         define({"list": {"type": "array"}}),
         define({"next": {"$ref": "#"}}, required=[]),
         define({"a": STRING}, required=["b"]),

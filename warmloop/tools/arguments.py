@@ -24,7 +24,7 @@ Problem: TypeAlias = tuple[Sequence[str | int], str]
 MAX_KEYWORDS = 200_000
 _SHOWN = 5
 _Errors: TypeAlias = Iterator[ValidationError]
-_Keyword: TypeAlias = Callable[[Any, Any, Any, Json], _Errors]
+_Keyword: TypeAlias = Callable[[Any, Any, Any, Any], _Errors]
 
 
 class InvalidArgumentsError(ValueError):

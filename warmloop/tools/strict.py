@@ -67,7 +67,7 @@ def _is_expressible(schema: Json, *, is_root: bool) -> bool:
     if forms := {"$ref", "anyOf", "oneOf"} & schema.keys():
         return len(forms) == 1 and {"type", "properties", "items"}.isdisjoint(schema)
     if literals := [schema["const"]] if "const" in schema else schema.get("enum"):
-        return not any(isinstance(literal, (dict, list)) for literal in literals)
+        return not is_root and not any(isinstance(literal, (dict, list)) for literal in literals)
     kinds = schema.get("type", ())
     if "array" in kinds and "items" not in schema:
         return False
