@@ -4,6 +4,7 @@ It imports nothing from the rest of warmloop, or it would share the mistakes tha
 """
 
 from warmloop.testing.emulator import Emulator
+from warmloop.testing.faults import Fault
 from warmloop.testing.record import Request, assert_extends
 from warmloop.testing.settings import Clock
 from warmloop.testing.steps import Call, Fail, Replay, Reply, Say, Script, Search, Step, Use
@@ -14,6 +15,7 @@ __all__ = [
     "Clock",
     "Emulator",
     "Fail",
+    "Fault",
     "Replay",
     "Reply",
     "Request",

@@ -10,7 +10,16 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from warmloop.testing.wire import ApiError, Json, check_fields, count_tokens, digest, read_marker
+from warmloop.testing.wire import (
+    ApiError,
+    Json,
+    check_fields,
+    count_tokens,
+    digest,
+    extra_input,
+    read_marker,
+    unknown_tag,
+)
 
 BLOCK_TOKENS = 3
 IMAGE_TOKENS = 1600
@@ -127,13 +136,11 @@ def _check_block(place: str, data: Any, path: str) -> tuple[int, ...]:
     check_fields(data, path, {"type": str}, None)
     kind = data["type"]
     if kind not in PLACES.get(place, (kind,)) or (place, kind) == ("assistant", "tool_result"):
-        raise ApiError(
-            f"{path}: Input tag '{kind}' found using 'type' does not match any of the expected tags"
-        )
+        raise ApiError(unknown_tag(path, kind))
     if kind in SHAPES:
         check_fields(data, f"{path}.{kind}", SHAPES[kind][0], None)
         if place != "assistant" and (extras := _extras(data)):
-            raise ApiError(f"{path}.{kind}.{extras[0]}: Extra inputs are not permitted")
+            raise ApiError(extra_input(f"{path}.{kind}.{extras[0]}"))
     if kind == "text" and not data["text"]:
         raise ApiError(f"{path}: text content blocks must be non-empty")
     if kind == "text" and place in ("user", "prefix") and data["text"].isspace():

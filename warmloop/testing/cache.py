@@ -37,8 +37,8 @@ def breakpoints(prompt: Prompt) -> dict[int, int]:
     for (_, earlier), (block, later) in pairwise(marked):
         if later > earlier:
             raise ApiError(
-                f"{prompt.locate(block)}.cache_control.ttl: a ttl='1h' cache_control block must not come after "
-                "a ttl='5m' cache_control block"
+                f"{prompt.locate(block)}.cache_control.ttl: a ttl='1h' cache_control block must not come "
+                "after a ttl='5m' cache_control block"
             )
     return points
 

@@ -1,31 +1,36 @@
 """The emulator as a test holds it: a server on loopback, a clock, and the record of what was asked."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from warmloop.testing.app import App
-from warmloop.testing.record import Request
+from warmloop.testing.platforms import Platform
 from warmloop.testing.server import Server
 from warmloop.testing.settings import Settings
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic
 
+KEY = "emulator"
+# Each platform's client, the path of its base URL, and credentials that keep it from looking for real ones.
+CLIENTS: dict[Platform, tuple[str, str, dict[str, str]]] = {
+    "anthropic": ("AsyncAnthropic", "", {"api_key": KEY}),
+    "foundry": ("AsyncAnthropicFoundry", "/anthropic", {"api_key": KEY}),
+    "aws": ("AsyncAnthropicAWS", "/aws", {"api_key": KEY, "aws_region": "us-east-1", "workspace_id": KEY}),
+    "mantle": ("AsyncAnthropicBedrockMantle", "/mantle", {"api_key": KEY, "aws_region": "us-east-1"}),
+    "bedrock": ("AsyncAnthropicBedrock", "", {"api_key": KEY, "aws_region": "us-east-1"}),
+    "vertex": ("AsyncAnthropicVertex", "/v1", {"access_token": KEY, "project_id": KEY, "region": "global"}),
+}
 
-@dataclass(eq=False, kw_only=True)
+
 class Emulator(Settings):
     """The Messages API, with a script in place of the model. It serves inside a `with` block."""
 
-    host: str = "127.0.0.1"
-    port: int = 0
-    requests: list[Request] = field(default_factory=list, init=False, repr=False)
-    """The requests for a message, in order of arrival."""
-    token_counts: list[Request] = field(default_factory=list, init=False, repr=False)
-    """The requests to `count_tokens`."""
-    _server: Server | None = field(default=None, init=False, repr=False)
+    _server: Server | None = None
 
     def __enter__(self) -> Self:
-        self._server = Server(App(self, self.requests, self.token_counts), self.host, self.port)
+        if self._server:
+            raise RuntimeError("the emulator is already running")
+        self._server = Server(App(self), self.host, self.port)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -44,18 +49,28 @@ class Emulator(Settings):
         """The emulated bill so far, in USD."""
         return sum(request.cost for request in self.requests)
 
-    def client(self, **options: Any) -> "AsyncAnthropic":
-        from anthropic import AsyncAnthropic, DefaultAsyncHttpxClient
+    @overload
+    def client(self, platform: Literal["anthropic"] = ..., **options: Any) -> "AsyncAnthropic": ...
+    @overload
+    def client(self, platform: Platform, **options: Any) -> Any: ...
+    def client(self, platform: Platform = "anthropic", **options: Any) -> Any:
+        """The SDK's async client for a platform, pointed here. `options` go to its constructor."""
+        import anthropic
 
-        # The SDK's default HTTP client closes itself when collected, on whichever test's loop is then running.
-        options.setdefault("http_client", DefaultAsyncHttpxClient(trust_env=False, verify=False))
-        return AsyncAnthropic(base_url=self.url, api_key="emulator", **options)
+        if platform not in CLIENTS:
+            raise ValueError(f"unknown platform {platform!r}: choose from {', '.join(CLIENTS)}")
+        name, path, credentials = CLIENTS[platform]
+        if "http_client" not in options:
+            # The SDK's own closes itself when collected, on the loop of whichever test is then running.
+            # There is no TLS here, and loading certificates would take longer than most tests.
+            options["http_client"] = anthropic.DefaultAsyncHttpxClient(trust_env=False, verify=False)
+        return getattr(anthropic, name)(base_url=self.url + path, **credentials | options)
 
     def assert_healthy(self, *, rewrites: int | None = 0, refusals: int = 0) -> None:
         """Assert that the script played, nothing was refused, and each request extended the one before.
 
-        `rewrites` and `refusals` are the exact numbers expected; `rewrites=None` allows any. Errors from a
-        `Fail` step or a fault are not refusals.
+        `rewrites` and `refusals` are the exact numbers expected; `rewrites=None` allows any. Errors from
+        a `Fail` step or a fault are not refusals.
         """
         __tracebackhide__ = True
         numbered = list(enumerate(self.requests))

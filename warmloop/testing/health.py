@@ -52,6 +52,26 @@ class Outline:
         return sum(block.tokens for block in self.blocks[start:])
 
 
+class Diagnostics:
+    """The API's own comparison of a request with the one that it names."""
+
+    def __init__(self) -> None:
+        self._outlines: dict[str, Outline] = {}
+
+    def report(self, asked: Json | None, message_id: str, outline: Outline) -> Json | None:
+        self._outlines[message_id] = outline
+        previous = (asked or {}).get("previous_message_id")
+        if previous is None:
+            return None
+        if previous not in self._outlines:
+            return {"cache_miss_reason": {"type": "previous_message_not_found"}}
+        change = self._outlines[previous].divergence(outline)
+        if change is None:
+            return None
+        reason = {"type": f"{change.part}_changed", "cache_missed_input_tokens": change.missed_tokens}
+        return {"cache_miss_reason": {"type": "unavailable"} if change.part == "settings" else reason}
+
+
 def _contrast(old: Block, new: Block) -> str:
     was, now = (
         to_json({k: v for k, v in b.data.items() if k != "cache_control"}).decode() for b in (old, new)

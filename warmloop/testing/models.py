@@ -51,7 +51,7 @@ class Model:
         plain, read = usage["input_tokens"], usage["cache_read_input_tokens"]
         short, long = written["ephemeral_5m_input_tokens"], written["ephemeral_1h_input_tokens"]
         total: float = (plain + 1.25 * short + 2 * long) * self.input + read * self.read
-        total += usage["output_tokens"] * self.output
+        total += float(usage["output_tokens"] * self.output)
         surcharged = self.name == "claude-haiku-5-5" and plain + read + short + long > 100_000
         return total * (5 if surcharged else 1) / 1e6
 
@@ -75,11 +75,12 @@ MODELS = {
         Model("sonnet", 4, 3, 15, 0.30, 1024),
         Model("haiku", 5.5, 0.10, 0.50, 0.01, 512),
         Model("haiku", 4.5, 1, 5, 0.10, 4096),
-        *(
-            Model(family, *figures, 512)
-            for family in ("fable", "mythos")
-            for figures in ((5.2, 8, 40, 0.20), (5.1, 10, 50, 0.25), (5, 10, 50, 1))
-        ),
+        Model("fable", 5.2, 8, 40, 0.20, 512),
+        Model("fable", 5.1, 10, 50, 0.25, 512),
+        Model("fable", 5, 10, 50, 1, 512),
+        Model("mythos", 5.2, 8, 40, 0.20, 512),
+        Model("mythos", 5.1, 10, 50, 0.25, 512),
+        Model("mythos", 5, 10, 50, 1, 512),
     )
 }
 

@@ -38,7 +38,8 @@ class Thread:
     furthest: Place = field(default_factory=Place)
     spent: set[tuple[int, int]] = field(default_factory=set)
     """The (edition, step) of each failure played. The client keeps no trace of those."""
-    attempts: Counter[int] = field(default_factory=Counter)
+    attempts: Counter[tuple[int, bool]] = field(default_factory=Counter)
+    """The requests at each point of the trail, with those for a summary counted apart."""
     last: Outline | None = None
 
 
@@ -67,7 +68,9 @@ class Places:
         keys = _trail(digest(session, [block.loose for block in opening]), said)
         known = (self._visits[key] for key in reversed(keys) if key in self._visits)
         visit = next(known, None)
-        if visit is None:
+        # With no session header, an opening that an earlier conversation has left behind starts a new one.
+        reopened = visit and not session and not visit.source and visit.thread.furthest > visit.place
+        if visit is None or reopened:
             thread = self._thread(session, opening)
             visit = Visit(thread, thread.furthest, 0, thread.last)
         elif session and visit.thread.name != session:  # A copy of a conversation, under a new id.

@@ -36,7 +36,7 @@ class Player:
         self.place = visit.place if visit.place.edition == edition else Place(edition)
         self._script = script
         self._thread = visit.thread
-        self._attempt = visit.thread.attempts[visit.key]
+        self._key = visit.key
         self._new_id = new_id
 
     def next(self, prompt: Prompt) -> Sample:
@@ -57,8 +57,8 @@ class Player:
         """Never play the last step again in this conversation."""
         self._thread.spent.add((self.place.edition, self.place.step - 1))
 
-    def turn(self, prompt: Prompt) -> Turn:
-        return Turn(prompt, self._thread.name, self.place.step, self._attempt)
+    def turn(self, prompt: Prompt, *, summary: bool = False) -> Turn:
+        return Turn(prompt, self._thread.name, self.place.step, self._thread.attempts[self._key, summary])
 
     def perform(self, step: Step, prompt: Prompt, turn: Turn) -> Sample:
         if isinstance(step, Replay):
@@ -80,8 +80,9 @@ class Player:
             return ask(self._script, turn)
         if self.place.step >= len(self._script):
             last = "; ".join(f"{result.name} gave {result.text[:200]!r}" for result in turn.results)
+            unanswered = last or repr(turn.prompt[:200])
             raise ScriptError(
-                f"all {len(self._script)} steps have been played, and nothing answers {last or repr(turn.prompt[:200])}"
+                f"all {len(self._script)} steps have been played, and nothing answers {unanswered}"
             )
         return self._script[self.place.step]
 
@@ -95,7 +96,7 @@ class Player:
             )
         return Search(queries[min(self.place.searches, len(queries) - 1)])
 
-    def _block(self, part: Say | Search | Call | Use | Json, prompt: Prompt, turn: Turn) -> Json:
+    def _block(self, part: object, prompt: Prompt, turn: Turn) -> Json:
         match part:
             case Say():
                 return {"type": "text", "text": part.text}

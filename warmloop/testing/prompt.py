@@ -32,14 +32,17 @@ class Prompt:
     @cached_property
     def history(self) -> list[Block]:
         """The blocks of all messages."""
-        blocks = [block for message in self.messages for block in message.blocks]
-        inline = {
-            definition.data.get("name"): definition
-            for block in blocks
-            if block.type == "tool_addition" and "definition" in block.data["tool"]
-            for definition in [read_tool(to_json(block.data["tool"]["definition"]))]
-        }
-        return [self._expand(block, inline) if block.references else block for block in blocks]
+        blocks = (block for message in self.messages for block in message.blocks)
+        return [self._expand(block) if block.references else block for block in blocks]
+
+    def definition(self, name: str) -> Block | None:
+        return self.tools.by_name.get(name) or self._inline.get(name)
+
+    @cached_property
+    def _inline(self) -> dict[str, Block]:
+        additions = (b.data["tool"] for m in self.messages for b in m.blocks if b.type == "tool_addition")
+        tools = (read_tool(to_json(tool["definition"])) for tool in additions if "definition" in tool)
+        return {tool.data.get("name", ""): tool for tool in tools}
 
     @cached_property
     def context(self) -> list[Block]:
@@ -99,6 +102,13 @@ class Prompt:
             self, messages=(*self.messages, read_message({"role": "assistant", "content": content}))
         )
 
+    def without(self, blocks: list[Block]) -> "Prompt":
+        if not blocks:
+            return self
+        gone = {block.exact for block in blocks}
+        kept = (replace(m, blocks=tuple(b for b in m.blocks if b.exact not in gone)) for m in self.messages)
+        return replace(self, messages=tuple(kept))
+
     def locate(self, block: Block) -> str:
         """A block's path, for an error message."""
         for i, message in enumerate(self.messages):
@@ -109,14 +119,8 @@ class Prompt:
             return f"system.{self.system.index(block)}"
         return f"tools.{list(self.tools.by_name.values()).index(block)}"
 
-    def _expand(self, block: Block, inline: dict[Any, Block]) -> Block:
-        definitions = []
-        for name in block.references:
-            definition = self.tools.by_name.get(name) or inline.get(name)
-            if definition is None:
-                code = "tool_reference_unresolved" if block.role == "system" else None
-                raise ApiError(f"Tool reference '{name}' not found in available tools", code=code)
-            definitions.append(definition)
+    def _expand(self, block: Block) -> Block:
+        definitions = list(filter(None, map(self.definition, block.references)))
         tokens = sum(definition.tokens for definition in definitions)
         return replace(
             block,
@@ -153,7 +157,7 @@ class Reader:
     def read(self, body: Json, model: Model) -> Prompt:
         tools = to_json(body.get("tools", []))
         if tools != self._tools[0]:
-            self._tools = (tools, read_toolset(body["tools"] if "tools" in body else []))
+            self._tools = (tools, read_toolset(body.get("tools", [])))
         toolset = self._tools[1]
         system = as_blocks(body.get("system") or None)
         prefix = tuple(read_block("prefix", block, f"system.{index}") for index, block in enumerate(system))

@@ -16,7 +16,8 @@ class Request:
     """The body's length in bytes."""
     time: float
     body: Json = field(default_factory=dict, repr=False)
-    """As sent. Requests share their common parts, so copy it deeply before changing it."""
+    """As sent, with a platform's envelope undone. Requests share parts, so copy deeply before changing it."""
+    betas: frozenset[str] = frozenset()
     conversation: str | None = None
     status: int = 200
     error: str | None = None

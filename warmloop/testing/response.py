@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from warmloop.testing.blocks import as_blocks, text_of
 from warmloop.testing.cache import SHORT, Bill, breakpoints
+from warmloop.testing.calls import open_server_calls
 from warmloop.testing.player import Player, Sample, ask
 from warmloop.testing.prompt import Prompt
-from warmloop.testing.rules import compaction_trigger, open_server_calls
+from warmloop.testing.rules import compaction_trigger
 from warmloop.testing.search import INPUTS, run_search
 from warmloop.testing.steps import Say, Step
-from warmloop.testing.thinking import Signatures
 from warmloop.testing.turn import Turn
 from warmloop.testing.wire import BYTES_PER_TOKEN, Json, count_tokens
 
@@ -33,8 +33,8 @@ class Response:
     player: Player
     bill: Bill
     new_id: Callable[[str], str]
-    signatures: Signatures | None
-    """None where the model doesn't think."""
+    think: Callable[[list[Json], list[Json]], Json] | None
+    """Signs a thinking block between what is written and what is coming, if the model thinks."""
     summary: Summary
 
     content: list[Json] = field(default_factory=list)
@@ -53,6 +53,23 @@ class Response:
         else:
             self._run_searches([block.data for block in open_server_calls(self.prompt)])
             self._loop()
+
+    def message(self) -> Json:
+        refusal = {"type": "refusal", "category": None, "explanation": None}
+        message = {
+            "id": self.new_id("msg"),
+            "type": "message",
+            "role": "assistant",
+            "model": self.prompt.model.name,
+            "content": self.content,
+            "stop_reason": self.stop_reason,
+            "stop_sequence": None,
+            "stop_details": refusal if self.stop_reason == "refusal" else None,
+            "usage": self.usage,
+        }
+        if self.prompt.body.get("context_management"):
+            message["context_management"] = {"applied_edits": []}
+        return message | self.last.fields
 
     @property
     def stop_reason(self) -> str:
@@ -105,7 +122,7 @@ class Response:
         return bool(searches)
 
     def _summarise(self, prompt: Prompt) -> Sample:
-        turn = self.player.turn(prompt)
+        turn = self.player.turn(prompt, summary=True)
         step = ask(self.summary, turn) if callable(self.summary) else self.summary
         if step is None:
             tokens = min(max(prompt.tokens // 50, 40), 2000, prompt.body["max_tokens"] // 2)
@@ -128,11 +145,8 @@ class Response:
             marked = {i: block.markers[-1] for i, block in enumerate(prompt.context) if block.markers}
             searched = bool(points) and self.content[-1]["type"] == "tool_search_tool_result"
             points = marked | ({len(prompt.context) - 1: SHORT} if searched else {})
-        thinking = (
-            think and self.signatures and not any(block["type"] == "thinking" for block in self.content)
-        )
-        if self.signatures and thinking and sample.content and sample.content[0]["type"] != "thinking":
-            sample.content.insert(0, self.signatures.think(prompt, self.new_id("sig"), sample.content))
+        if think and self.think and sample.content and sample.content[0]["type"] != "thinking":
+            sample.content.insert(0, self.think(self.content, sample.content))
         output = self._fit(sample) if kind == "message" else count_tokens(self.summaries[-1])
         self.iterations.append({"type": kind, **self.bill.charge(prompt, points), "output_tokens": output})
         self.content += sample.content

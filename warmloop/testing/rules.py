@@ -3,11 +3,12 @@
 from collections.abc import Collection
 from typing import Any
 
-from warmloop.testing.blocks import Block, as_blocks
+from warmloop.testing.blocks import Block
+from warmloop.testing.calls import check_calls
 from warmloop.testing.metaschema import is_schema
-from warmloop.testing.prompt import Prompt, is_from_code
+from warmloop.testing.prompt import Prompt
 from warmloop.testing.toolset import check_strict
-from warmloop.testing.wire import ApiError, Json, check_fields
+from warmloop.testing.wire import ApiError, Json, check_fields, extra_input, unknown_tag
 
 SAMPLING = ("temperature", "top_p", "top_k")
 FIELDS: dict[str, Any] = {
@@ -21,6 +22,7 @@ FIELDS: dict[str, Any] = {
     "stream": bool,
 }
 NOT_EMULATED = ("thread", "compaction", "resumption")
+BINDING_BETA = "thinking-binding-controls-2026-08-01"
 TOOL_CHANGE_BETAS = {"mid-conversation-tool-changes-2026-07-01", "inline-tools-2026-09-15"}
 SYSTEM_FIELD_BETAS = {
     "clear_at": "mid-conversation-system-clear-at-2026-08-21",
@@ -52,8 +54,7 @@ def check_prompt(prompt: Prompt, betas: Collection[str], issued: Collection[tupl
     _check_thinking(prompt, betas)
     _check_edits(prompt, betas)
     _check_messages(prompt, betas, issued)
-    _check_calls(prompt)
-    _check_open_calls(prompt)
+    check_calls(prompt)
     uses_search = prompt.tools.deferred or prompt.tools.server_search
     if prompt.model.version < 4.5 and uses_search:
         raise ApiError(f"'{prompt.model.name}' does not support tool search or defer_loading.")
@@ -103,10 +104,8 @@ def _check_thinking(prompt: Prompt, betas: Collection[str]) -> None:
     }
     if not accepted.get(str(kind)):
         raise ApiError(f'"thinking.type.{kind}" is not supported for this model.')
-    if "block_binding" in thinking and (
-        kind == "disabled" or "thinking-binding-controls-2026-08-01" not in betas
-    ):
-        raise ApiError(f"thinking.{kind}.block_binding: Extra inputs are not permitted")
+    if "block_binding" in thinking and (kind == "disabled" or BINDING_BETA not in betas):
+        raise ApiError(extra_input(f"thinking.{kind}.block_binding"))
     if kind == "enabled":
         check_fields(thinking, "thinking.enabled", {"budget_tokens": int}, None)
         if thinking["budget_tokens"] < 1024:
@@ -118,7 +117,7 @@ def _check_edits(prompt: Prompt, betas: Collection[str]) -> None:
         path = f"context_management.edits.{index}"
         check_fields(edit, path, {"type": str}, None)
         if EDIT_BETAS.get(edit["type"]) not in betas:
-            raise ApiError("context_management: Extra inputs are not permitted")
+            raise ApiError(extra_input("context_management"))
         if edit["type"] == "clear_thinking_20251015" and index:
             raise ApiError(f"{path}: clear_thinking_20251015 must be the first edit")
         if edit["type"] == "compact_20260112" and prompt.model.version < 4.6:
@@ -136,9 +135,7 @@ def _check_messages(prompt: Prompt, betas: Collection[str], issued: Collection[t
     for index, message in enumerate(prompt.messages):
         for position, kind, name in message.extras:
             if (kind, name) not in issued:
-                raise ApiError(
-                    f"messages.{index}.content.{position}.{kind}.{name}: Extra inputs are not permitted"
-                )
+                raise ApiError(extra_input(f"messages.{index}.content.{position}.{kind}.{name}"))
         if message.role == "system":
             _check_system_message(prompt, index, betas)
         elif not message.blocks and (index, message.role) != (last, "assistant"):
@@ -165,15 +162,12 @@ def _check_system_message(prompt: Prompt, index: int, betas: Collection[str]) ->
         raise ApiError(f"{path}: role 'system' is not supported on this model")
     for name, beta in SYSTEM_FIELD_BETAS.items():
         if name in message.data and beta not in betas:
-            raise ApiError(f"{path}.{name}: Extra inputs are not permitted")
+            raise ApiError(extra_input(f"{path}.{name}"))
     for position, block in enumerate(message.blocks):
         inline = "definition" in block.data.get("tool", {})
         enabling = {"inline-tools-2026-09-15"} if inline else TOOL_CHANGE_BETAS
         if block.type != "text" and enabling.isdisjoint(betas):
-            raise ApiError(
-                f"{path}.content.{position}: Input tag '{block.type}' found using 'type' does not match any of "
-                "the expected tags"
-            )
+            raise ApiError(unknown_tag(f"{path}.content.{position}", block.type))
         if message.data.get("clear_at") and (block.type != "text" or block.markers):
             raise ApiError(f"{path}: a message with clear_at takes only text, without cache_control")
     if not message.blocks:
@@ -182,78 +176,8 @@ def _check_system_message(prompt: Prompt, index: int, betas: Collection[str]) ->
     after = next((m.role for m in prompt.messages[index:] if m.role != "system"), "assistant")
     if before is None or not (before.role == "user" or before.type.endswith("_tool_result")):
         raise ApiError(
-            f"{path}: role 'system' must follow a 'user' message or an 'assistant' message ending in a server "
-            "tool result"
+            f"{path}: role 'system' must follow a 'user' message or an 'assistant' message ending in a "
+            "server tool result"
         )
     if after != "assistant":
         raise ApiError(f"{path}: role 'system' must precede an 'assistant' message or end the array")
-
-
-def _check_calls(prompt: Prompt) -> None:
-    """Every call is answered once, at the start of the next user message."""
-    waiting: dict[str, Block] = {}
-    previous = "user"
-    for block in prompt.history:
-        if block.type == "tool_result":
-            if waiting.pop(block.data["tool_use_id"], None) is None:
-                raise ApiError(
-                    f"{prompt.locate(block)}: unexpected `tool_use_id` found in `tool_result` blocks: "
-                    f"{block.data['tool_use_id']}. Each `tool_result` block must have a corresponding "
-                    "`tool_use` block in the previous message."
-                )
-        elif waiting and not block.role == previous == "assistant":
-            break
-        elif block.type == "tool_use":
-            if (
-                block.data["id"] in waiting
-            ):  # The API has been recorded accepting an id again in a later turn.
-                raise ApiError(f"{prompt.locate(block)}: `tool_use` ids must be unique")
-            waiting[block.data["id"]] = block
-        previous = block.role
-    if waiting:
-        path = prompt.locate(next(iter(waiting.values()))).partition(".content")[0]
-        raise ApiError(
-            f"{path}: `tool_use` ids were found without `tool_result` blocks immediately after: "
-            f"{', '.join(waiting)}. Each `tool_use` block must have a corresponding `tool_result` block in the "
-            "next message."
-        )
-
-
-def open_server_calls(prompt: Prompt) -> list[Block]:
-    """The server's own calls that have no result yet. Until they do, the client may send only results."""
-    waiting: dict[str, Block] = {}
-    for block in prompt.history:
-        if block.type == "server_tool_use":
-            waiting[block.data["id"]] = block
-        elif block.role == "assistant" and block.type.endswith("_tool_result"):
-            answered = waiting.pop(block.data.get("tool_use_id", ""), None)
-            if answered is None and block.type == "tool_search_tool_result":
-                raise ApiError(
-                    f"{prompt.locate(block)}: unexpected `tool_use_id` found in `{block.type}` blocks: "
-                    f"{block.data['tool_use_id']}. Each must have a corresponding `server_tool_use` block before it."
-                )
-        elif waiting and block.role != "assistant" and block.type != "tool_result":
-            call = next(iter(waiting.values()))
-            name = call.data["name"]
-            raise ApiError(
-                f"{prompt.locate(call)}: `{name}` tool use with id `{call.data['id']}` was found without a "
-                f"corresponding `{name}_tool_result` block"
-            )
-    return list(waiting.values())
-
-
-def _check_open_calls(prompt: Prompt) -> None:
-    if not open_server_calls(prompt):
-        return
-    answered = {block.data["tool_use_id"]: block for block in prompt.tail}
-    for call in filter(is_from_code, prompt.history):
-        if result := answered.get(call.data["id"]):
-            if not prompt.body.get("container"):
-                raise ApiError(
-                    "container_id is required when there are pending tool uses generated by code execution "
-                    "with tools."
-                )
-            if any(part["type"] != "text" for part in as_blocks(result.data.get("content"))):
-                raise ApiError(
-                    f"{prompt.locate(result)}: a call from code execution takes only text as its result"
-                )

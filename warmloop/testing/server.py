@@ -47,7 +47,7 @@ class Server:
         except ConnectionAbortedError:
             # ASGI has no message for hanging up in the middle of a response.
             for connection in self._uvicorn.server_state.connections:
-                if connection.client == scope["client"]:
+                if connection.transport.get_extra_info("peername")[:2] == tuple(scope["client"]):
                     connection.transport.close()
             await receive()
 

@@ -1,8 +1,10 @@
-"""What a test may change while the emulator runs. Each request reads it afresh."""
+"""What a test and the server's thread share. Each request reads it afresh, so a test may change it."""
 
 import time
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Iterable, Mapping
 
+from warmloop.testing.faults import Fault
+from warmloop.testing.record import Request
 from warmloop.testing.response import Summary
 from warmloop.testing.steps import Script
 
@@ -23,30 +25,58 @@ class Clock:
         self._offset += seconds
 
 
-@dataclass(eq=False)
 class Settings:
-    script: Script = ()
-    """A list of steps, played from the start for each conversation, or a function from a `Turn` to a step.
+    """An emulator's settings, and its record of requests.
 
-    Assigning another starts it from its first step, in conversations under way too.
+    Args:
+        script: Steps to play from the start for each conversation, or a function from a `Turn` to a step.
+        thinking: Start each reply with a signed thinking block.
+        faults: The ways in which the endpoint misbehaves.
+        latency: Real seconds before each response begins.
+        window: The context window, in place of the model's.
+        summary: The reply to a request for a summary: a step, or a function from a `Turn` to one.
+        aliases: Other names for models, such as `{"claude-prod": "claude-opus-5"}`.
+        clock: The time by which cache entries expire.
+        host: The address to listen on.
+        port: The port to listen on; by default a free one.
     """
-    _: KW_ONLY
-    thinking: bool = False
-    """Start each reply with a signed thinking block."""
-    latency: float = 0
-    """Real seconds before each response begins."""
-    window: int | None = None
-    """The context window, in place of the model's."""
-    summary: Summary = None
-    """The reply to a request for a summary: a step, or a function from a `Turn` to one."""
-    aliases: dict[str, str] = field(default_factory=dict)
-    """Other names for models, such as `{"claude-prod": "claude-opus-5"}`."""
-    clock: Clock = field(default_factory=Clock)
-    """The time by which cache entries expire."""
-    edition: int = field(default=0, init=False, repr=False)
-    """How many scripts have been assigned."""
 
-    def __setattr__(self, name: str, value: object) -> None:
-        super().__setattr__(name, value)
-        if name == "script":
-            self.edition += 1
+    def __init__(
+        self,
+        script: Script = (),
+        *,
+        thinking: bool = False,
+        faults: Iterable[Fault | str] = (),
+        latency: float = 0,
+        window: int | None = None,
+        summary: Summary = None,
+        aliases: Mapping[str, str] | None = None,
+        clock: Clock | None = None,
+        host: str = "127.0.0.1",
+        port: int = 0,
+    ) -> None:
+        self.edition = 0
+        self.script = script
+        self.thinking = thinking
+        self.faults = {Fault(fault) for fault in faults}
+        self.latency = latency
+        self.window = window
+        self.summary = summary
+        self.aliases = dict(aliases or {})
+        self.clock = clock or Clock()
+        self.host = host
+        self.port = port
+        self.requests: list[Request] = []
+        """The requests for a message, in order of arrival."""
+        self.token_counts: list[Request] = []
+        """The requests to `count_tokens`."""
+
+    @property
+    def script(self) -> Script:
+        """Assigning a script starts it from its first step, in conversations under way too."""
+        return self._script
+
+    @script.setter
+    def script(self, script: Script) -> None:
+        self._script = script
+        self.edition += 1

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from warmloop.testing.turn import Turn
-from warmloop.testing.wire import Json
+from warmloop.testing.wire import Json, StagedError
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,15 @@ class Fail:
             raise ValueError(
                 f'Fail takes an error status, "drop", "close", "stall" or "error", not {self.how!r}'
             )
+
+    def as_error(self) -> StagedError:
+        status = self.how if isinstance(self.how, int) else 529
+        usual = "Overloaded" if status == 529 else f"The script failed this request with status {status}."
+        error = StagedError(self.message or usual, status, code=self.code)
+        error.headers |= self.headers
+        if self.retry_after is not None:
+            error.headers["retry-after"] = f"{self.retry_after:g}"
+        return error
 
 
 Step = Say | Search | Call | Use | Reply | Replay | Fail

@@ -17,18 +17,18 @@ def to_events(message: Json, *, cut: bool = False) -> list[Json]:
     """With `cut`, the last block is a call whose JSON stops half way."""
     closing = {name: message[name] for name in CLOSING_FIELDS if name in message}
     edits = {name: message[name] for name in ("context_management",) if name in message}
-    opening = {k: v for k, v in message.items() if k not in edits} | dict.fromkeys(closing) | {"content": []}
-    if "usage" in message:
-        opening["usage"] = {k: v for k, v in message["usage"].items() if k != "iterations"} | {
-            "output_tokens": 1
-        }
-    events = [{"type": "message_start", "message": opening}, {"type": "ping"}]
+    opening: Json = {name: value for name, value in message.items() if name not in edits}
+    usage = {name: value for name, value in message["usage"].items() if name != "iterations"}
+    if usage.get("output_tokens"):
+        usage["output_tokens"] = 1
+    opening |= {**dict.fromkeys(closing), "content": [], "usage": usage}
+    events: list[Json] = [{"type": "message_start", "message": opening}, {"type": "ping"}]
     for index, block in enumerate(message["content"]):
         start, deltas = _split(block, cut and index == len(message["content"]) - 1)
         events.append({"type": "content_block_start", "index": index, "content_block": start})
         events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
         events.append({"type": "content_block_stop", "index": index})
-    usage = {k: v for k, v in message.get("usage", {}).items() if k not in ("cache_creation", "service_tier")}
+    usage = {k: v for k, v in message["usage"].items() if k not in ("cache_creation", "service_tier")}
     return [
         *events,
         {"type": "message_delta", "delta": closing, "usage": usage, **edits},
@@ -49,7 +49,7 @@ def _split(block: Json, cut: bool) -> tuple[Json, list[Json]]:
             pieces = ["", *_pieces(text[: len(text) // 2] if cut else text)]
             return block | {"input": {}}, [{"type": "input_json_delta", "partial_json": p} for p in pieces]
         case {"type": "compaction"}:
-            fields = {name: block[name] for name in ("content", "encrypted_content") if name in block}
+            fields: Json = {name: block[name] for name in ("content", "encrypted_content") if name in block}
             return block | dict.fromkeys(fields), [{"type": "compaction_delta", **fields}]
     return block, []
 

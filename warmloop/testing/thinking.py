@@ -47,16 +47,16 @@ class Signatures:
                 continue  # Another model's thinking is dropped without an error.
             if block.data["thinking"] != THOUGHT:
                 raise SignatureError(
-                    f"{prompt.locate(block)}: `thinking` or `redacted_thinking` blocks in the latest assistant "
-                    "message cannot be modified."
+                    f"{prompt.locate(block)}: `thinking` or `redacted_thinking` blocks in the latest "
+                    "assistant message cannot be modified."
                 )
             moved = issued.before != found.before or found.previous not in (None, issued.previous)
             if prompt.model.binds_thinking and (moved or stale):
                 stale.append(block)
         if stale and controls.get("prefix_mismatch_behavior") != "drop_block":
             raise SignatureError(
-                f"{prompt.locate(stale[0])}: Invalid `signature` in `thinking` block. The block is bound to a "
-                "different conversation. Remove the block, or set "
+                f"{prompt.locate(stale[0])}: Invalid `signature` in `thinking` block. The block is bound "
+                "to a different conversation. Remove the block, or set "
                 '`thinking.block_binding.prefix_mismatch_behavior` to "drop_block".'
             )
         self._check_open_turn(prompt)

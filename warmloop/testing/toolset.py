@@ -10,7 +10,14 @@ from pydantic_core import from_json, to_json
 
 from warmloop.testing.blocks import Block, fingerprints
 from warmloop.testing.metaschema import is_schema
-from warmloop.testing.wire import ApiError, Json, check_fields, count_tokens, read_marker
+from warmloop.testing.wire import (
+    ApiError,
+    Json,
+    check_fields,
+    count_tokens,
+    extra_input,
+    read_marker,
+)
 
 NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 PROPERTY_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
@@ -79,7 +86,7 @@ def read_tool(encoded: bytes) -> Block:
     if kind == "custom":
         _check_custom(data)
     elif "input_examples" in data and not kind.startswith(("bash", "memory", "text_editor", "computer")):
-        raise ApiError(f"{kind}.input_examples: Extra inputs are not permitted")
+        raise ApiError(extra_input(f"{kind}.input_examples"))
     elif kind in SEARCH_TOOLS and data.get("name") != SEARCH_TOOLS[kind]:
         raise ApiError(f"{kind}.name: Input should be '{SEARCH_TOOLS[kind]}'")
     elif not isinstance(data.get("name", ""), str):

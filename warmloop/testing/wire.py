@@ -61,6 +61,14 @@ class ScriptError(ApiError):
         super().__init__(f"Script error: {message}", 418)
 
 
+def extra_input(path: str) -> str:
+    return f"{path}: Extra inputs are not permitted"
+
+
+def unknown_tag(path: str, tag: str) -> str:
+    return f"{path}: Input tag '{tag}' found using 'type' does not match any of the expected tags"
+
+
 def check_fields(value: Any, path: str, required: dict[str, Any], optional: dict[str, Any] | None) -> None:
     """Refuse a missing or mistyped field, and an unknown one unless `optional` is None."""
     if not isinstance(value, dict):
@@ -72,7 +80,7 @@ def check_fields(value: Any, path: str, required: dict[str, Any], optional: dict
     for name, item in value.items():
         kind = required.get(name) or (object if optional is None else optional.get(name))
         if kind is None:
-            raise ApiError(f"{prefix}{name}: Extra inputs are not permitted")
+            raise ApiError(extra_input(f"{prefix}{name}"))
         if not isinstance(item, kind):
             raise ApiError(f"{prefix}{name}: Input should be a valid {getattr(kind, '__name__', kind)}")
 
