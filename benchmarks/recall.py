@@ -2,8 +2,8 @@
 
     python benchmarks/recall.py DATA [--semantic]
 
-DATA holds `catalogs/NAME.jsonl.gz`, with `{"server", "name", "description", "input_schema"}` on each line, and
-`dev/NAME.jsonl.gz`, with `{"query", "gold": ["server/name", ...]}`. docs/search.md names the sources.
+DATA holds `catalogs/NAME.jsonl.gz`, with `{"server", "name", "description", "input_schema"}` on each line,
+and `dev/NAME.jsonl.gz`, with `{"query", "gold": ["server/name", ...]}`. docs/search.md names the sources.
 """
 
 import argparse

@@ -19,7 +19,7 @@ def summary(tool: Tool) -> str:
 
 def description(tool: Tool) -> str:
     """Return the start of the tool's description."""
-    return tool.description[:MAX_CHARS] if isinstance(tool.description, str) else ""
+    return (tool.description or "")[:MAX_CHARS]
 
 
 def arguments(tool: Tool) -> str:

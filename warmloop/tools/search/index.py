@@ -36,8 +36,8 @@ class Index:
         self._ranker = ranker
         self._numbers = {name: i for i, name in enumerate(dict.fromkeys(tool.server for tool in tools))}
         self._servers = np.array([self._numbers[tool.server] for tool in tools], np.intp)
-        self._names = Names(tools)
         self._keywords = Keywords(tools, self._servers, [about.get(name or "", "") for name in self._numbers])
+        self._names = Names(tools)
         self._meaning = Meaning(tools, self._servers, embeddings) if embeddings else None
 
     def rank(

@@ -40,13 +40,13 @@ _documents: WeakKeyDictionary[Tool, _Document] = WeakKeyDictionary()
 
 def _document(tool: Tool) -> _Document:
     if (document := _documents.get(tool)) is None:
-        texts = (
-            tool.name[: fields.MAX_CHARS],
-            tool.server or "",
-            fields.description(tool),
-            fields.arguments(tool),
+        document = _documents[tool] = _Document(
+            terms(tool.name[: fields.MAX_CHARS]),
+            terms(tool.server or ""),
+            terms(fields.description(tool)),
+            # A schema repeats its words for each field, which makes it no more about them.
+            tuple(dict.fromkeys(terms(fields.arguments(tool)))),
         )
-        document = _documents[tool] = _Document(*map(terms, texts))
     return document
 
 
@@ -56,7 +56,7 @@ class _BM25:
     def __init__(self, documents: Iterable[Sequence[str]], k1: float, b: float) -> None:
         ids: defaultdict[str, int] = defaultdict(count().__next__)
         # The empty term pads each document, since bm25s divides by their mean length.
-        corpus = [[ids[""], *map(ids.__getitem__, document)] for document in documents]
+        corpus = [(ids[""], *map(ids.__getitem__, document)) for document in documents]
         self.ids = dict(ids)
         self._size = len(corpus)
         self._index = bm25s.BM25(k1=k1, b=b)
@@ -87,7 +87,7 @@ class Keywords:
         self.vocabulary = sorted(self._tools.ids.keys() | self._about.ids.keys())
 
         # Each term's share of its tool's name, by rarity, as three parallel arrays.
-        names = [dict.fromkeys(document.name) for document in self._documents]
+        names = [tuple(dict.fromkeys(document.name)) for document in self._documents]
         self._name_rows = np.repeat(np.arange(len(tools)), [len(name) for name in names])
         self._name_ids = np.array([self._tools.ids[term] for name in names for term in name], np.intp)
         rarity = np.log((len(tools) + 1) / (self._tools.document_counts[self._name_ids] + 0.5))

@@ -16,15 +16,15 @@ class Names:
 
     def __init__(self, tools: Sequence[Tool]) -> None:
         self._tools = tools
-        self._rows: dict[str, list[int]] = {}
+        self._rows: dict[str, tuple[int, ...]] = {}  # lists would each add to the garbage collector's work
         for row, tool in enumerate(tools):
             names = [tool.id, tool.wire_name, tool.name]
             if tool.server:
                 names.append(f"{tool.server}/{tool.name}")
             for name in {name.strip().casefold() for name in names}:
-                self._rows.setdefault(name, []).append(row)
+                self._rows[name] = (*self._rows.get(name, ()), row)
 
-    def mentioned(self, query: str) -> dict[str, list[int]]:
+    def mentioned(self, query: str) -> dict[str, Sequence[int]]:
         """Return each name in `query`, with the rows of the tools that it may mean."""
         tokens = TOKEN.findall(query)
         names = [token for token in tokens if IDENTIFIER.search(token)]
@@ -43,7 +43,7 @@ class Names:
     def _all_known(self, names: Iterable[str]) -> bool:
         return all(name.casefold() in self._rows for name in names)
 
-    def _narrowed(self, rows: list[int], words: Collection[str]) -> list[int]:
+    def _narrowed(self, rows: Sequence[int], words: Collection[str]) -> Sequence[int]:
         """Of several tools with one name, keep those whose server the query also names, if it names any."""
         return [row for row in rows if (self._tools[row].server or "").casefold() in words] or rows
 

@@ -1,5 +1,6 @@
 """Patterns come from the model, so they run on RE2, whose time is linear in the text for any pattern."""
 
+import time
 from collections.abc import Sequence
 
 import re2
@@ -8,6 +9,7 @@ from warmloop.tools.search import fields
 from warmloop.tools.tool import Tool, ToolError
 
 MAX_PATTERN_CHARS = 500
+MAX_CPU_SECONDS = 2.0  # linear can still be slow: a large counted repeat takes milliseconds a tool
 
 
 def pattern_scores(pattern: str, tools: Sequence[Tool]) -> list[float]:
@@ -23,10 +25,14 @@ def pattern_scores(pattern: str, tools: Sequence[Tool]) -> list[float]:
         reason = error.args[0].decode(errors="replace")
         raise ToolError(f"The regular expression is not valid RE2: {reason}") from None
 
+    deadline = time.thread_time() + MAX_CPU_SECONDS
+
     def matches(text: str) -> bool:
         return compiled.search(text.encode(errors="replace")) is not None
 
     def score(tool: Tool) -> float:
+        if time.thread_time() > deadline:
+            raise ToolError("The regular expression takes too long. Use a simpler one, or plain words.")
         if matches(tool.name) or matches(tool.id):
             return 1.0
         if matches(fields.description(tool)):

@@ -3,43 +3,50 @@
 import re
 import unicodedata
 from functools import lru_cache
+from itertools import chain
 
 from bm25s.stopwords import STOPWORDS_EN_PLUS
 from Stemmer import Stemmer
 
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul: scripts in which spaces don't mark off words.
-UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30fa\u30fc\u3400-\u9fff\uac00-\ud7af"
-WORD = re.compile(rf"([{UNSPACED}]+)|([^\W_{UNSPACED}]+)")
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30ff\u3400-\u9fff\uac00-\ud7af"
+SCRIPT_RUN = re.compile(rf"([{UNSPACED}]+)|([^{UNSPACED}]+)")
 HUMP = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+|\d+")
+MAX_REMEMBERED_CHARS = 100
 STOP_WORDS = frozenset(STOPWORDS_EN_PLUS)
-MAX_REMEMBERED_CHARS = 64
+
+
+class _Folding(dict[int, str]):
+    """A `str.translate` table that drops accents, and turns all but letters and digits into spaces."""
+
+    def __missing__(self, code: int) -> str:
+        kind = unicodedata.category(chr(code))[0]
+        self[code] = chr(code) if kind in "LN" else "" if kind == "M" else " "
+        return self[code]
+
+
+_folding = _Folding()
 
 
 def terms(text: str) -> tuple[str, ...]:
     """Return the stems of the words in `text`, with identifiers split and stop words left out."""
-    found: list[str] = []
-    for chunk in text.split():
-        found += _remembered(chunk) if len(chunk) <= MAX_REMEMBERED_CHARS else _chunk_terms(chunk)
-    return tuple(found)
+    words = unicodedata.normalize("NFC", unicodedata.normalize("NFKD", text).translate(_folding)).split()
+    short = max(map(len, words), default=0) <= MAX_REMEMBERED_CHARS
+    return tuple(chain.from_iterable(map(_remembered if short else _word_terms, words)))
 
 
-def _chunk_terms(chunk: str) -> tuple[str, ...]:
-    words = []
-    for unspaced, word in WORD.findall(chunk if chunk.isascii() else _without_marks(chunk)):
+def _word_terms(word: str) -> tuple[str, ...]:
+    parts = []
+    for unspaced, run in SCRIPT_RUN.findall(word):
         if unspaced:
-            words += [unspaced[i : i + 2] for i in range(max(1, len(unspaced) - 1))]
+            parts += [unspaced[i : i + 2] for i in range(max(1, len(unspaced) - 1))]
             continue
-        words.append(word.casefold())
+        parts.append(run.casefold())
         # The whole word stays, so that "GitHub" meets both "github" and "git hub".
-        if word.isascii() and len(humps := HUMP.findall(word)) > 1:
-            words += map(str.lower, humps)
+        if run.isascii() and len(humps := HUMP.findall(run)) > 1:
+            parts += map(str.lower, humps)
     # A stemmer can't be shared between threads, and costs little to make.
-    return tuple(Stemmer("english", 0).stemWords([word for word in words if word not in STOP_WORDS]))
+    return tuple(Stemmer("english", 0).stemWords([part for part in parts if part not in STOP_WORDS]))
 
 
-_remembered = lru_cache(maxsize=1 << 16)(_chunk_terms)
-
-
-def _without_marks(text: str) -> str:
-    letters = (c for c in unicodedata.normalize("NFKD", text) if unicodedata.category(c)[0] != "M")
-    return unicodedata.normalize("NFC", "".join(letters))
+_remembered = lru_cache(maxsize=1 << 15)(_word_terms)
