@@ -208,3 +208,18 @@ async def test_search_passes_its_further_arguments():
         chat = Chat(api.client(), "reference")
         await chat.say("Go")
     assert chat.replies[0].content[0].input == {"query": "refund", "limit": 2}
+
+
+def test_it_serves_a_blocking_client_and_frees_its_port():
+    with Emulator([Say("Hello")]) as api, anthropic.Anthropic(base_url=api.url, api_key="none") as client:
+        assert client.messages.create(**body()).content[0].text == "Hello"
+    with Emulator(port=client.base_url.port) as other:
+        assert other.url == str(client.base_url).rstrip("/")
+
+
+async def test_the_same_opening_later_starts_a_new_conversation_without_a_session_header():
+    with Emulator([Fail(500, retry_after=0.001), Call("refund"), Say("Done")]) as api:
+        for _ in range(2):
+            await Chat(api.client()).say("Go")
+    assert [request.status for request in api.requests] == [500, 200, 200] * 2
+    assert len({request.conversation for request in api.requests}) == 2

@@ -96,13 +96,10 @@ class Response:
     def _loop(self) -> None:
         for _ in range(MAX_ITERATIONS):
             prompt = self.prompt.after(self.content)
-            if (
-                self._edit
-                and prompt.tokens > compaction_trigger(self._edit)
-                and not open_server_calls(prompt)
-            ):
+            edit = self._edit
+            if edit and prompt.tokens > compaction_trigger(edit) and not open_server_calls(prompt):
                 self._compact(prompt)
-                if self._edit.get("pause_after_compaction"):
+                if edit.get("pause_after_compaction"):
                     return
                 prompt = self.prompt.after(self.content)
             self.played = True
@@ -162,11 +159,8 @@ class Response:
                 sample.content[index + 1 :] = []
                 sample.stop_reason, sample.cut = "max_tokens", block["type"] == "tool_use"
                 if block["type"] == "text":
-                    kept = (
-                        block["text"]
-                        .encode()[: int((limit - used) * BYTES_PER_TOKEN)]
-                        .decode(errors="ignore")
-                    )
+                    room = int((limit - used) * BYTES_PER_TOKEN)
+                    kept = block["text"].encode()[:room].decode(errors="ignore")
                     sample.content[index:] = as_blocks(kept or None)
                 return limit
             used += size

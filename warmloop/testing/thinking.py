@@ -63,7 +63,8 @@ class Signatures:
         return stale
 
     def _check_open_turn(self, prompt: Prompt) -> None:
-        if not prompt.tail or any(block.type != "tool_result" for block in prompt.tail):
+        is_open = {block.type for block in prompt.tail} == {"tool_result"}
+        if not is_open or prompt.settings["thinking"].get("type") == "disabled":
             return
         signature = self._thought_before.get(prompt.tail[0].data["tool_use_id"])
         if signature is None or self._bindings[signature].model != prompt.model.name:
