@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from functools import lru_cache
 from itertools import chain
 
 from bm25s.stopwords import STOPWORDS_EN_PLUS
@@ -12,7 +11,8 @@ from Stemmer import Stemmer
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30ff\u3400-\u9fff\uac00-\ud7af"
 SCRIPT_RUN = re.compile(rf"([{UNSPACED}]+)|([^{UNSPACED}]+)")
 HUMP = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+|\d+")
-MAX_REMEMBERED_CHARS = 100
+MAX_REMEMBERED_CHARS = 40
+MAX_REMEMBERED_WORDS = 50_000
 STOP_WORDS = frozenset(STOPWORDS_EN_PLUS)
 
 
@@ -25,14 +25,26 @@ class _Folding(dict[int, str]):
         return self[code]
 
 
+class _Stems(dict[str, tuple[str, ...]]):
+    """The terms of each word. Indexing looks up a million words, for which `lru_cache` is slower."""
+
+    def __missing__(self, word: str) -> tuple[str, ...]:
+        if len(self) >= MAX_REMEMBERED_WORDS:
+            self.clear()
+        found = _word_terms(word)
+        if len(word) <= MAX_REMEMBERED_CHARS:
+            self[word] = found
+        return found
+
+
 _folding = _Folding()
+_stems = _Stems()
 
 
 def terms(text: str) -> tuple[str, ...]:
     """Return the stems of the words in `text`, with identifiers split and stop words left out."""
     words = unicodedata.normalize("NFC", unicodedata.normalize("NFKD", text).translate(_folding)).split()
-    short = max(map(len, words), default=0) <= MAX_REMEMBERED_CHARS
-    return tuple(chain.from_iterable(map(_remembered if short else _word_terms, words)))
+    return tuple(chain.from_iterable(map(_stems.__getitem__, words)))
 
 
 def _word_terms(word: str) -> tuple[str, ...]:
@@ -47,6 +59,3 @@ def _word_terms(word: str) -> tuple[str, ...]:
             parts += map(str.lower, humps)
     # A stemmer can't be shared between threads, and costs little to make.
     return tuple(Stemmer("english", 0).stemWords([part for part in parts if part not in STOP_WORDS]))
-
-
-_remembered = lru_cache(maxsize=1 << 15)(_word_terms)
