@@ -1,5 +1,6 @@
 """One JSON encoder and one token estimate, so that equal values always give equal bytes and sizes."""
 
+import hashlib
 import json
 from typing import Any, TypeAlias
 
@@ -21,3 +22,12 @@ def estimate_tokens(value: object) -> int:
     """Estimate the tokens of a string, or of any other value as JSON."""
     encoded = value.encode(errors="replace") if isinstance(value, str) else to_bytes(value)
     return round(len(encoded) / BYTES_PER_TOKEN)
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(to_bytes(value)).hexdigest()[:16]
+
+
+def plain_copy(value: object) -> Any:
+    """A copy as JSON would restore it, which later changes to the original can't reach."""
+    return json.loads(to_bytes(value))

@@ -1,0 +1,57 @@
+"""Content blocks stay in the API's own form. These are the few things that we need to know about them."""
+
+from collections.abc import Iterable
+
+from warmloop.conversation.encoding import Json, estimate_tokens
+
+THINKING = frozenset({"thinking", "redacted_thinking"})
+SERVER_SEARCH = "tool_search_tool_"
+"""How the names of the API's own search tools begin."""
+
+_IMAGE_TOKENS = 1_600
+_PDF_BYTES_PER_TOKEN = 40
+
+
+def text_block(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def text_of(blocks: Iterable[Json], separator: str = "\n") -> str:
+    return separator.join(block["text"] for block in blocks if block["type"] == "text")
+
+
+def is_blank(block: Json) -> bool:
+    """The API refuses text blocks with nothing in them, though it sometimes sends them."""
+    return bool(block["type"] == "text" and not block["text"].strip())
+
+
+def is_server_search(block: Json) -> bool:
+    """Whether this is either half of a search that the API ran."""
+    name: str = block["name"] if block["type"] == "server_tool_use" else block["type"]
+    return name.startswith(SERVER_SEARCH)
+
+
+def is_from_container(call: Json) -> bool:
+    """Whether code in the API's container made a call, and gets its result in the model's place."""
+    return bool((call.get("caller") or {}).get("type", "direct") != "direct")
+
+
+def sendable(blocks: Iterable[Json]) -> tuple[Json, ...]:
+    """The application's blocks without blanks, and without cache markers, since we place all four."""
+    return tuple(
+        {key: value for key, value in block.items() if key != "cache_control"}
+        for block in blocks
+        if not is_blank(block)
+    )
+
+
+def block_tokens(block: Json) -> int:
+    """Estimate a block's tokens. Images and PDFs are not billed by the length of their encoding."""
+    match block:
+        case {"type": "image"}:
+            return _IMAGE_TOKENS
+        case {"type": "document", "source": {"type": "base64", "data": data}}:
+            return len(data) // _PDF_BYTES_PER_TOKEN
+        case {"type": "tool_result", "content": list(content)}:
+            return estimate_tokens({**block, "content": []}) + sum(map(block_tokens, content))
+    return estimate_tokens(block)

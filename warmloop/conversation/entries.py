@@ -1,0 +1,212 @@
+"""Everything that a log can hold. These classes and their fields are the stored format."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from warmloop.conversation.blocks import is_blank, is_server_search
+from warmloop.conversation.encoding import Json
+from warmloop.conversation.usage import Bill
+
+Delivery: TypeAlias = Literal["server_bm25", "server_regex", "reference", "dispatch", "eager"]
+Ttl: TypeAlias = Literal["5m", "1h"]
+RewriteReason: TypeAlias = Literal["model", "system", "tools", "settings", "delivery", "step_down"]
+
+
+@dataclass(frozen=True, slots=True)
+class Discovery:
+    """A tool as it was shown to the model, frozen whatever its server does later."""
+
+    tool: str
+    """The tool's id."""
+    definition: Json
+
+    @property
+    def name(self) -> str:
+        """The name on the wire."""
+        return str(self.definition["name"])
+
+
+@dataclass(frozen=True, slots=True)
+class Prefix:
+    """The cached start of every request. Any but the first is a rewrite, and has a `reason`."""
+
+    model: str
+    system: str
+    directory: str
+    delivery: Delivery
+    tools: tuple[Json, ...]
+    """The definitions that every request begins with, the runtime's own among them."""
+    pinned: dict[str, str]
+    """The id of each of the application's tools in `tools`, by its name on the wire."""
+    settings: Json
+    """Body fields that the cache or thinking signatures depend on."""
+    wanted: Delivery
+    """The delivery before any step down."""
+    tools_digest: str
+    """Of the tools that the application fixed, to tell its changes from those of MCP servers."""
+    reason: RewriteReason | None = None
+
+    def holds(self, name: str) -> bool:
+        return any(tool.get("name") == name for tool in self.tools)
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """What requests carry from here on that is no part of the prompt."""
+
+    ttl: Ttl | None
+    """Of every cache marker; `None` where the endpoint takes no markers."""
+    fields: Json
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    content: tuple[Json, ...]
+    background: str = ""
+    """The application's text for this run, such as the date, shown before the user's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """Text from the runtime to the model."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    message: Json
+    """The API's response, exactly as received."""
+    bill: Bill
+    unfinished: tuple[int, ...] = ()
+    """The indexes of blocks that were cut off, or whose input was not a JSON object."""
+    found: tuple[Discovery, ...] = ()
+    """What the API's own search loaded."""
+
+    @property
+    def stop_reason(self) -> str | None:
+        return self.message.get("stop_reason")
+
+    @property
+    def server_queries(self) -> str:
+        """What the model asked of the API's own search, one query to a line."""
+        inputs = (block.get("input", {}) for block in self.message["content"] if is_server_search(block))
+        return "\n".join(str(each[key]) for each in inputs for key in ("query", "pattern") if key in each)
+
+    @property
+    def blocks(self) -> list[Json]:
+        """The content to replay: all of it, but for what the API would refuse to take back."""
+        if self.stop_reason == "refusal":
+            return []
+        content: list[Json] = self.message["content"]
+        answered = {block.get("tool_use_id") for block in content}
+        will_resume = self.stop_reason in ("tool_use", "pause_turn")
+
+        def is_replayable(block: Json) -> bool:
+            match block["type"]:
+                case "server_tool_use" | "mcp_tool_use":
+                    return will_resume or block["id"] in answered
+                case "thinking":
+                    return bool(block.get("signature")) or block is not content[-1]
+                case "compaction":
+                    return block.get("content") is not None
+            return not is_blank(block)
+
+        return list(filter(is_replayable, content))
+
+
+@dataclass(frozen=True, slots=True)
+class ApprovalRequest:
+    call_id: str
+    tool: str
+    arguments: Json
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """The answer to the latest `ApprovalRequest` for a call."""
+
+    call_id: str
+    approved: bool
+    reason: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """A tool is about to run. Without an `Answer` after this, nobody knows what it did."""
+
+    call_id: str
+    tool: str
+    arguments: Json
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    call_id: str
+    content: tuple[Json, ...]
+    """The whole result."""
+    is_error: bool = False
+    shown: tuple[Json, ...] | None = None
+    """What the model gets in place of a result that is too long."""
+    found: tuple[Discovery, ...] = ()
+    """Schemas that come with the result: a search's hits, or the one that a failed call didn't fit."""
+    recalled: tuple[str, ...] = ()
+    """The ids of a search's hits that were in the context already."""
+
+
+@dataclass(frozen=True, slots=True)
+class Preload:
+    """A search written by the runtime, which loads tools that the model didn't ask for."""
+
+    call_id: str
+    found: tuple[Discovery, ...]
+    note: str
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """A rewrite that puts `text` in the place of the older part of the context."""
+
+    text: str
+    keep_from: int | None
+    """The position in the log of the first entry that is kept word for word."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepDown:
+    feature: str
+    evidence: str
+
+
+@dataclass(frozen=True, slots=True)
+class Repair:
+    """A rewrite that takes out what the API refused: stale thinking always, and perhaps tools."""
+
+    evidence: str
+    set_aside: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class SideRequest:
+    """A request that was paid for, but whose reply is no part of the conversation."""
+
+    kind: Literal["probe", "refresh", "summary", "discarded"]
+    bill: Bill
+
+
+Entry: TypeAlias = (
+    Prefix
+    | Options
+    | Prompt
+    | Note
+    | Reply
+    | ApprovalRequest
+    | Decision
+    | Start
+    | Answer
+    | Preload
+    | Summary
+    | StepDown
+    | Repair
+    | SideRequest
+)

@@ -1,0 +1,88 @@
+"""What a streaming caller sees of a run. `RunFinished` comes last, unless a fault is raised."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from warmloop.conversation.encoding import Json
+from warmloop.conversation.result import Result, ToolCall
+from warmloop.conversation.usage import Usage
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ThinkingDelta:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Retrying:
+    """The request will be sent again. Discard the deltas since the last `TurnFinished`."""
+
+    cause: str
+    delay: float
+
+
+@dataclass(frozen=True, slots=True)
+class TurnFinished:
+    stop_reason: str | None
+    usage: Usage
+    cost: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolsFound:
+    query: str | None
+    """`None` where the runtime loaded the tools unasked, as it does after a compaction."""
+    tools: tuple[str, ...]
+    loaded: tuple[str, ...]
+    """Those of `tools` whose schemas were not in the context before."""
+
+
+@dataclass(frozen=True, slots=True)
+class CallStarted:
+    call: ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class CallFinished:
+    """A call has its answer. One that was refused has this event, but no `CallStarted`."""
+
+    call: ToolCall
+    content: tuple[Json, ...]
+    is_error: bool
+    exception: Exception | None = None
+    """What the tool or a hook raised. The model sees only its type, unless it is a `ToolError`."""
+
+
+@dataclass(frozen=True, slots=True)
+class SteppedDown:
+    feature: str
+    evidence: str
+
+
+@dataclass(frozen=True, slots=True)
+class Compacted:
+    summary: str
+
+
+@dataclass(frozen=True, slots=True)
+class RunFinished:
+    result: Result[Any]
+
+
+Event: TypeAlias = (
+    TextDelta
+    | ThinkingDelta
+    | Retrying
+    | TurnFinished
+    | ToolsFound
+    | CallStarted
+    | CallFinished
+    | SteppedDown
+    | Compacted
+    | RunFinished
+)

@@ -1,0 +1,126 @@
+"""A conversation is an append-only log of plain data, and the only state of a run."""
+
+import json
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, is_dataclass
+from functools import cache
+from typing import Any, Self, get_args
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic.alias_generators import to_snake
+
+from warmloop.conversation.encoding import Json, to_bytes
+from warmloop.conversation.entries import Entry, Reply, SideRequest
+from warmloop.conversation.errors import ConversationError
+from warmloop.conversation.state import State
+from warmloop.conversation.transcript import transcript
+from warmloop.conversation.usage import Usage, add_known
+
+FORMAT = "warmloop.conversation"
+VERSION = 1
+
+_TYPE_NAMES = {kind: to_snake(kind.__name__) for kind in get_args(Entry)}
+_TYPES = {name: kind for kind, name in _TYPE_NAMES.items()}
+
+
+class Conversation:
+    """Everything said and done so far. Runs append to it in place."""
+
+    def __init__(self, id: str | None = None) -> None:  # noqa: A002
+        self.id = id or uuid.uuid4().hex
+        self.usage = Usage()
+        self.cost: float | None = 0.0
+        """Of all its runs, in US dollars; `None` if any request's is unknown."""
+        self.state = State()
+        self._entries: list[Entry] = []
+
+    def __repr__(self) -> str:
+        return f"<Conversation {self.id}, {len(self._entries)} entries>"
+
+    @property
+    def entries(self) -> Sequence[Entry]:
+        return self._entries
+
+    def append(self, entry: Entry) -> None:
+        self.state.apply(len(self._entries), entry)
+        self._entries.append(entry)
+        if isinstance(entry, Reply | SideRequest):
+            self.usage += entry.bill.usage
+            self.cost = add_known(self.cost, entry.bill.cost)
+
+    def copy(self) -> Self:
+        """A conversation with the same id and past, and a future of its own."""
+        other = type(self)(self.id)
+        for entry in self._entries:
+            other.append(entry)
+        return other
+
+    def transcript(self) -> str:
+        """The whole conversation as text for people, parts that were compacted away included."""
+        return transcript(self._entries)
+
+    def to_json(self) -> str:
+        entries = list(map(_entry_to_plain, self._entries))
+        return to_bytes({"format": FORMAT, "version": VERSION, "id": self.id, "entries": entries}).decode()
+
+    def entries_to_json(self, start: int) -> list[str]:
+        """One line for each entry from `start` on, for stores that append."""
+        return [to_bytes(_entry_to_plain(entry)).decode() for entry in self._entries[start:]]
+
+    @classmethod
+    def from_json(cls, text: str | bytes, later_entries: Iterable[str | bytes] = ()) -> Self:
+        """Read what `to_json` wrote, and then any lines from `entries_to_json`."""
+        try:
+            document = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ConversationError(f"the conversation is not valid JSON: {error}") from error
+        match document:
+            case {"format": "warmloop.conversation", "version": 1, "id": str(name), "entries": list(entries)}:
+                conversation = cls(name)
+            case {"format": "warmloop.conversation", "version": int(version)} if version > VERSION:
+                raise ConversationError(
+                    f"the conversation has format version {version}, and this warmloop reads up to {VERSION}"
+                )
+            case _:
+                raise ConversationError("this is JSON, but not a warmloop conversation")
+        try:
+            for entry in entries:
+                conversation.append(_entry_from_plain(entry))
+            for line in later_entries:
+                conversation.append(_entry_from_plain(json.loads(line)))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            position = len(conversation.entries)
+            raise ConversationError(f"entry {position} of the conversation is damaged: {_why(error)}") from error
+        return conversation
+
+
+def _entry_to_plain(entry: Entry) -> Json:
+    return {"type": _TYPE_NAMES[type(entry)], **_to_plain(entry)}
+
+
+def _to_plain(value: Any) -> Any:
+    """Like `dataclasses.asdict`, without its deep copy of every block."""
+    if isinstance(value, tuple):
+        return list(map(_to_plain, value))
+    if is_dataclass(value):
+        return {field.name: _to_plain(getattr(value, field.name)) for field in fields(value)}
+    return value
+
+
+def _entry_from_plain(plain: Json) -> Entry:
+    return _reader(plain["type"]).validate_python(plain)
+
+
+@cache
+def _reader(type_name: str) -> TypeAdapter[Entry]:
+    if type_name not in _TYPES:
+        raise ValueError(f"unknown type {type_name!r}")
+    return TypeAdapter(_TYPES[type_name])
+
+
+def _why(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    return f"{error} is missing" if isinstance(error, KeyError) else str(error)

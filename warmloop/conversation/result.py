@@ -1,0 +1,51 @@
+"""How a run ended. Stopping early is an ordinary result, and its conversation can go on."""
+
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeAlias
+
+from typing_extensions import TypeVar
+
+from warmloop.conversation.encoding import Json
+from warmloop.conversation.log import Conversation
+from warmloop.conversation.usage import Usage
+
+OutputT = TypeVar("OutputT", covariant=True, default=None)
+
+Status: TypeAlias = Literal[
+    "completed",
+    "approval_required",
+    "max_turns",
+    "max_cost",
+    "max_seconds",
+    "max_tokens",
+    "context_window_exceeded",
+    "server_timeout",
+    "refusal",
+    "invalid_output",
+    "incomplete",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call under the tool's real name, however the model made it."""
+
+    id: str
+    tool: str
+    arguments: Json
+
+
+@dataclass(frozen=True, slots=True)
+class Result(Generic[OutputT]):
+    status: Status
+    text: str
+    """The model's last words in this run."""
+    usage: Usage
+    """Of this run, side requests included."""
+    cost: float | None
+    """Of this run, in US dollars; `None` where the usage or the model's prices are unknown."""
+    conversation: Conversation
+    pending: tuple[ToolCall, ...] = ()
+    """The calls that await approval."""
+    output: OutputT | None = None
+    """An instance of the run's `output` type, when the status is `completed`."""

@@ -1,0 +1,272 @@
+"""What a log amounts to, kept up one entry at a time. The rules of turn-taking live here and nowhere else.
+
+The log is in the order in which things happened. The *context* is what the model sees, in the order that the
+API demands. The two differ in three ways:
+
+- Calls end in any order. Their answers enter the context together, as a `Round`, in the order of the calls.
+- While the API awaits something (results, or the rest of its own turn), all other input is held back.
+- A rewrite makes what came before it *stale*, and a compaction cuts the context short.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from warmloop.conversation.blocks import is_server_search
+from warmloop.conversation.encoding import Json
+from warmloop.conversation.entries import (
+    Answer,
+    ApprovalRequest,
+    Decision,
+    Discovery,
+    Entry,
+    Note,
+    Options,
+    Prefix,
+    Preload,
+    Prompt,
+    Repair,
+    Reply,
+    SideRequest,
+    Start,
+    StepDown,
+    Summary,
+)
+from warmloop.conversation.errors import ConversationError
+
+# An open turn needs its thinking, which a rewrite has to drop. Text from the user closes the turn.
+_CLOSE_TURN = Note("Go on from here.")
+
+
+@dataclass(slots=True)
+class Call:
+    """A call in the latest reply: pending, then started, then answered."""
+
+    block: Json
+    is_whole: bool
+    request: ApprovalRequest | None = None
+    decision: Decision | None = None
+    started: bool = False
+    answer: Answer | None = None
+
+    @property
+    def id(self) -> str:
+        return str(self.block["id"])
+
+
+@dataclass(frozen=True, slots=True)
+class Round:
+    answers: tuple[Answer, ...]
+    exclusive: bool
+    """A server call was open, so the API takes nothing after these results."""
+
+
+Speech: TypeAlias = Prompt | Note | Reply | Round | Preload | Summary
+
+
+class Item(NamedTuple):
+    position: int
+    """In the log, of the entry that gave rise to it."""
+    speech: Speech
+
+
+@dataclass(slots=True)
+class State:
+    prefix: Prefix | None = None
+    options: Options | None = None
+    lost: dict[str, str] = field(default_factory=dict)
+    """The evidence for each feature that was given up."""
+
+    context: list[Item] = field(default_factory=list)
+    rewrites: int = 0
+    stale: int = 0
+    """How many items of the context date from before the last rewrite."""
+    prompt: Item | None = None
+    """The user's current request."""
+    reply: Reply | None = None
+    needs_reply: bool = False
+    calls: dict[str, Call] = field(default_factory=dict)
+    oversized: dict[str, Answer] = field(default_factory=dict)
+
+    known: dict[str, Discovery] = field(default_factory=dict)
+    """Every tool ever shown, by its name on the wire."""
+    loaded: dict[str, Discovery] = field(default_factory=dict)
+    """Those whose schemas are in the context now."""
+    quoted: set[str] = field(default_factory=set)
+    """Those of them that are there only as text in an error."""
+    last_used: dict[str, int] = field(default_factory=dict)
+    """By tool id, the position of its latest call."""
+    evicted: list[str] = field(default_factory=list)
+    """The ids of tools in use whose schemas a rewrite took away, most recently used first."""
+    set_aside: set[str] = field(default_factory=set)
+
+    _held: list[Item] = field(default_factory=list)
+    _server_calls: dict[str, Json] = field(default_factory=dict)
+    _paused: bool = False
+
+    @property
+    def pending(self) -> list[Call]:
+        return [call for call in self.calls.values() if call.answer is None]
+
+    @property
+    def mid_turn(self) -> bool:
+        """Whether the API awaits something, so that nothing else may be sent."""
+        return bool(self.calls or self._server_calls or self._paused)
+
+    def apply(self, position: int, entry: Entry) -> None:
+        match entry:
+            case Prompt() | Note() | Preload():
+                self._hear(Item(position, entry))
+            case Reply():
+                self._take_reply(position, entry)
+            case ApprovalRequest() | Decision() | Start() | Answer():
+                self._advance_call(position, entry)
+            case Prefix() | Summary() | Repair():
+                self._rewrite(position, entry)
+            case Options():
+                self.options = entry
+            case StepDown():
+                self.lost[entry.feature] = entry.evidence
+            case SideRequest():
+                pass
+
+    def _hear(self, item: Item) -> None:
+        if isinstance(item.speech, Prompt):
+            self.prompt = item
+        elif isinstance(item.speech, Preload):
+            self._load(item.speech)
+            self.evicted = []
+        self._held.append(item)
+        self.needs_reply = True
+        self._release()
+
+    def _release(self) -> None:
+        if self._held and not self.mid_turn:
+            self.context += self._held
+            self._held = []
+            self.needs_reply = True
+
+    def _take_reply(self, position: int, reply: Reply) -> None:
+        if self.calls or self.prefix is None:
+            raise ConversationError("a reply needs a prefix before it, and an answer to every call")
+        blocks = reply.blocks
+        unfinished = [reply.message["content"][index] for index in reply.unfinished]
+        for block in blocks:
+            if block["type"] == "tool_use":
+                self.calls[block["id"]] = Call(block, is_whole=block not in unfinished)
+            elif block["type"] in ("server_tool_use", "mcp_tool_use"):
+                self._server_calls[block["id"]] = block
+            elif "tool_use_id" in block:
+                self._server_calls.pop(block["tool_use_id"], None)
+        self._paused = reply.stop_reason == "pause_turn"
+        if blocks and not (self.calls or self._paused):
+            self._server_calls.clear()
+
+        self.reply, self.needs_reply, self.evicted = reply, self._paused, []
+        self.context.append(Item(position, reply))
+        self._load(reply)
+        if any(block["type"] == "compaction" for block in blocks):
+            # The API ignores all before its block, but the first message still has to be the user's.
+            self.context = [*filter(None, [self.prompt]), self.context[-1]]
+            self._start_afresh(position)
+        if reply.stop_reason == "compaction":
+            self._resume_after_compaction(position)
+        self._release()
+
+    def _resume_after_compaction(self, position: int) -> None:
+        """The API paused after its summary, so the user's request can follow it word for word."""
+        compacted = self.stale == len(self.context)
+        self._held.append(self.prompt if compacted and self.prompt else Item(position, _CLOSE_TURN))
+
+    def _advance_call(self, position: int, entry: ApprovalRequest | Decision | Start | Answer) -> None:
+        if isinstance(entry, Start):
+            self.last_used[entry.tool] = position
+        call = self.calls.get(entry.call_id)
+        if call is None:
+            return  # made by a script, and so only on the record
+        match entry:
+            case ApprovalRequest():
+                call.request, call.decision = entry, None
+            case Decision():
+                call.decision = entry
+            case Start():
+                call.started = True
+            case Answer():
+                call.answer = entry
+                self._take_answer(position, entry)
+
+    def _take_answer(self, position: int, answer: Answer) -> None:
+        self._load(answer)
+        if answer.shown is not None:
+            self.oversized[answer.call_id] = answer
+        if not self.pending:
+            answers = tuple(call.answer for call in self.calls.values() if call.answer)
+            self.context.append(Item(position, Round(answers, exclusive=bool(self._server_calls))))
+            self.calls, self.needs_reply = {}, True
+            self._release()
+
+    def _rewrite(self, position: int, entry: Prefix | Summary | Repair) -> None:
+        if self.calls:
+            raise ConversationError("the context can't be rewritten while a call is unanswered")
+        match entry:
+            case Prefix():
+                self.prefix = entry
+            case Repair():
+                self.set_aside.update(entry.set_aside)
+            case Summary():
+                self.context = [Item(position, entry), *self._kept_from(entry.keep_from)]
+        self._start_afresh(position)
+        self._release()
+
+    def _kept_from(self, position: int | None) -> list[Item]:
+        positions = [item.position for item in self.context]
+        kept = [] if position is None else self.context[positions.index(position) :]
+        if self.prompt and self.prompt.position not in (item.position for item in kept):
+            return [self.prompt, *kept]
+        return kept
+
+    def _start_afresh(self, position: int) -> None:
+        # Stale searches are rendered as the runtime's own, so one that is still open is simply left out.
+        self._server_calls = {key: call for key, call in self._server_calls.items() if not is_server_search(call)}
+        was_paused, self._paused = self._paused, self._paused and bool(self._server_calls)
+        in_open_turn = was_paused or (self.context and isinstance(self.context[-1].speech, Round))
+        if in_open_turn and not self.mid_turn:
+            self.context.append(Item(position, _CLOSE_TURN))
+        self.rewrites += 1
+        self.stale = len(self.context)
+        self._reload()
+
+    def _reload(self) -> None:
+        """Work out which schemas a rewrite has left in the context, and which it should give back."""
+        before = {found.tool for found in self.loaded.values()}.union(self.evicted)
+        self.loaded, self.quoted = {}, set()
+        recalled: set[str] = set()
+        for carrier in self._carriers():
+            self._load(carrier)
+            recalled.update(carrier.recalled if isinstance(carrier, Answer) else ())
+        if prefix := self.prefix:
+            for definition in prefix.tools:
+                if tool := prefix.pinned.get(name := definition.get("name", "")):
+                    self.known[name] = self.loaded[name] = Discovery(tool, definition)
+                    self.quoted.discard(name)
+        gone = before - {found.tool for found in self.loaded.values()} - self.set_aside
+        used = sorted(gone.intersection(self.last_used), key=self.last_used.__getitem__, reverse=True)
+        # A kept result may tell the model that it has a schema already, and that has to stay true.
+        self.evicted = list(dict.fromkeys([*sorted(gone & recalled), *used]))
+
+    def _carriers(self) -> Iterator[Reply | Answer | Preload]:
+        for _, speech in (*self.context, *self._held):
+            if isinstance(speech, Round):
+                yield from speech.answers
+            elif isinstance(speech, Reply | Preload):
+                yield speech
+
+    def _load(self, carrier: Reply | Answer | Preload) -> None:
+        is_quote = isinstance(carrier, Answer) and carrier.is_error
+        for found in carrier.found:
+            if found.tool not in self.set_aside:
+                if is_quote and found.name not in self.loaded:
+                    self.quoted.add(found.name)
+                elif not is_quote:
+                    self.quoted.discard(found.name)
+                self.known[found.name] = self.loaded[found.name] = found

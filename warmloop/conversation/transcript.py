@@ -1,0 +1,70 @@
+"""A log as text, for people and for a summary of more than one request can hold."""
+
+from collections.abc import Iterable, Iterator
+
+from warmloop.conversation.blocks import THINKING
+from warmloop.conversation.encoding import Json, to_text
+from warmloop.conversation.entries import (
+    Answer,
+    ApprovalRequest,
+    Decision,
+    Entry,
+    Note,
+    Prefix,
+    Preload,
+    Prompt,
+    Repair,
+    Reply,
+    StepDown,
+    Summary,
+)
+
+
+def transcript(entries: Iterable[Entry]) -> str:
+    return "\n\n".join(filter(None, map(_paragraph, entries)))
+
+
+def _paragraph(entry: Entry) -> str | None:
+    match entry:
+        case Prompt():
+            return "User: " + "\n".join(filter(None, [entry.background, *_lines(entry.content)]))
+        case Reply():
+            return "Assistant: " + "\n".join(_lines(entry.message["content"]))
+        case Answer():
+            found = [f"[loaded {found.tool}]" for found in entry.found]
+            lines = [*found, *_lines(entry.shown or entry.content)]
+            return f"{'Error' if entry.is_error else 'Result'} ({entry.call_id}): " + "\n".join(lines)
+        case Summary():
+            return f"Summary of the above: {entry.text}"
+    remark = _remark(entry)
+    return remark and f"[{remark}]"
+
+
+def _remark(entry: Entry) -> str | None:
+    match entry:
+        case Note():
+            return entry.text
+        case Preload(found=found) if found:
+            return "loaded " + ", ".join(each.tool for each in found)
+        case ApprovalRequest():
+            return f"{entry.tool} ({entry.call_id}) needs approval"
+        case Decision():
+            return f"{entry.call_id} {'approved' if entry.approved else 'refused'}"
+        case StepDown():
+            return f"went on without {entry.feature}: {entry.evidence}"
+        case Repair():
+            return f"repaired the history: {entry.evidence}"
+        case Prefix(reason=str(reason)):
+            return f"new prefix: {reason}"
+    return None
+
+
+def _lines(blocks: Iterable[Json]) -> Iterator[str]:
+    for block in blocks:
+        match block:
+            case {"type": "text", "text": text} | {"type": "compaction", "content": str(text)}:
+                yield text
+            case {"id": call_id, "name": name, "input": arguments}:
+                yield f"[call {call_id}] {name} {to_text(arguments)}"
+            case {"type": kind} if kind not in THINKING:
+                yield f"[{kind}]"

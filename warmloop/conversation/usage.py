@@ -1,0 +1,84 @@
+"""Token counts. One that an endpoint didn't report is `None`, never zero, and so is any sum that has it."""
+
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Self, TypeVar
+
+from warmloop.conversation.encoding import Json
+
+Number = TypeVar("Number", int, float)
+
+
+def add_known(first: Number | None, second: Number | None) -> Number | None:
+    return None if first is None or second is None else first + second
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """As in the API, `input_tokens` leaves out what was read from the cache or written to it."""
+
+    input_tokens: int | None = 0
+    cache_read_input_tokens: int | None = 0
+    cache_creation_input_tokens: int | None = 0
+    output_tokens: int | None = 0
+    cache_creation_1h_input_tokens: int = 0
+    """The part of the writes that is known to have been made for an hour."""
+    web_search_requests: int = 0
+
+    @classmethod
+    def reported(cls, usage: Json) -> "Usage":
+        """Read a response's `usage`. Its top level leaves a compaction out, so iterations are summed."""
+        return reduce(add, cls.iterations(usage))
+
+    @classmethod
+    def iterations(cls, usage: Json) -> list["Usage"]:
+        """What each pass of the model used. The last one's input is the size of the context."""
+        *earlier, last = usage.get("iterations") or [usage]
+        searches = (usage.get("server_tool_use") or {}).get("web_search_requests") or 0
+        return [*map(cls._read, earlier), cls._read(last, searches)]
+
+    @classmethod
+    def _read(cls, counts: Json, searches: int = 0) -> "Usage":
+        usage = cls(
+            counts.get("input_tokens"),
+            counts.get("cache_read_input_tokens"),
+            counts.get("cache_creation_input_tokens"),
+            counts.get("output_tokens"),
+            (counts.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0,
+            searches,
+        )
+        # No request is empty, so zeros throughout come from a gateway that didn't count.
+        return usage if usage.total_input_tokens else cls(None, None, None, usage.output_tokens or None)
+
+    @property
+    def total_input_tokens(self) -> int | None:
+        if self.input_tokens is None:
+            return None
+        return self.input_tokens + (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
+
+    def __add__(self, other: "Usage") -> Self:
+        return type(self)(
+            add_known(self.input_tokens, other.input_tokens),
+            add_known(self.cache_read_input_tokens, other.cache_read_input_tokens),
+            add_known(self.cache_creation_input_tokens, other.cache_creation_input_tokens),
+            add_known(self.output_tokens, other.output_tokens),
+            self.cache_creation_1h_input_tokens + other.cache_creation_1h_input_tokens,
+            self.web_search_requests + other.web_search_requests,
+        )
+
+
+UNKNOWN_USAGE = Usage(None, None, None, None)
+
+
+@dataclass(frozen=True, slots=True)
+class Bill:
+    """What one request used."""
+
+    at: float
+    """When the request began, which is when the lifetime of its cache entries starts."""
+    usage: Usage
+    cost: float | None
+    """In US dollars; `None` where the usage or the model's prices are unknown."""
+    estimated_tokens: int
+    """Our own count of the input, to judge the reported one by."""

@@ -1,0 +1,90 @@
+"""When to compact, where to cut, and which tools to give back."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from warmloop.conversation.entries import Prompt, Reply
+from warmloop.conversation.errors import ConfigError
+from warmloop.conversation.state import Item, Round
+from warmloop.conversation.usage import Usage
+
+DEFAULT_TRIGGER = 150_000
+LOWEST_SERVER_TRIGGER = 50_000
+
+_SAFE_SHARE_OF_WINDOW = 0.75  # leaves room for one more round, and then for the summary
+_KEPT_SHARE_OF_TRIGGER = 0.1
+_WORTHWHILE_SHARE = 0.3
+_HIDDEN_PROMPT_TOKENS = 2_000
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Compaction:
+    """How a long context is shortened. The log keeps everything."""
+
+    trigger_tokens: int = DEFAULT_TRIGGER
+    """Compact above this size, or above three quarters of the model's window if that is less."""
+    restore_tokens: int = 15_000
+    """The budget for the schemas of the tools that were in use."""
+    instructions: str = ""
+    """What the summary must preserve, beyond the usual."""
+    server: bool = False
+    """Let the API compact, on endpoints where it can."""
+
+    def __post_init__(self) -> None:
+        lowest = LOWEST_SERVER_TRIGGER if self.server else 1
+        if self.trigger_tokens < lowest:
+            raise ConfigError(f"trigger_tokens must be at least {lowest:,}, not {self.trigger_tokens:,}")
+
+    def trigger(self, window: int) -> int:
+        return min(self.trigger_tokens, int(window * _SAFE_SHARE_OF_WINDOW))
+
+    def kept_tokens(self, window: int) -> int:
+        return int(self.trigger(window) * _KEPT_SHARE_OF_TRIGGER)
+
+
+def context_tokens(estimate: int, last: Reply | None) -> int:
+    """The size of the next request: our estimate, corrected by what the last reply's usage said of its own."""
+    if last is None or last.bill.usage.total_input_tokens is None:
+        return estimate
+    reported = Usage.iterations(last.message["usage"])[-1].total_input_tokens or 0
+    then = last.bill.estimated_tokens
+    # Usage adds up the passes of a server loop, and some gateways report only what they didn't cache.
+    if not then / 3 <= reported <= then * 1.75 + _HIDDEN_PROMPT_TOKENS or _ran_server_tools(last):
+        return estimate
+    return reported + estimate - then
+
+
+def _ran_server_tools(reply: Reply) -> bool:
+    return any("tool_use_id" in block for block in reply.message["content"])
+
+
+def cut(context: Sequence[Item], sizes: Sequence[int], kept_tokens: int) -> int:
+    """The index from which to keep the context: as much as fits, and at least the latest round."""
+    chosen, kept = len(context), 0
+    for index in range(len(context) - 1, 0, -1):
+        kept += sizes[index]
+        if kept > kept_tokens and chosen < len(context):
+            break
+        if _starts_round(context[index - 1], context[index]):
+            chosen = index
+    return chosen if chosen < len(context) else 0
+
+
+def _starts_round(before: Item, item: Item) -> bool:
+    continues_turn = isinstance(before.speech, Reply) or (isinstance(before.speech, Round) and before.speech.exclusive)
+    return isinstance(item.speech, Prompt) or (isinstance(item.speech, Reply) and not continues_turn)
+
+
+def is_worthwhile(freed: int, total: int) -> bool:
+    """Without this, a large prefix would bring on a summary at every turn."""
+    return freed >= total * _WORTHWHILE_SHARE
+
+
+def within_budget(sizes: Iterable[int], budget: int) -> list[int]:
+    """The indexes of the schemas to restore, given their sizes with the most wanted first."""
+    chosen = []
+    for index, size in enumerate(sizes):
+        if size <= budget:
+            budget -= size
+            chosen.append(index)
+    return chosen

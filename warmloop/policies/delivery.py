@@ -1,0 +1,52 @@
+"""How found schemas reach the model. The ladder only goes down: server search, `reference`, `dispatch`."""
+
+from collections.abc import Container, Iterable
+from enum import StrEnum
+
+from warmloop.conversation.entries import Delivery
+
+SERVER_DELIVERIES: tuple[Delivery, ...] = ("server_bm25", "server_regex")
+MOST_DEFERRED_TOOLS = 10_000
+
+EAGER_TOOLS = 30
+EAGER_TOKENS = 10_000
+
+
+class Feature(StrEnum):
+    """What an endpoint can turn out to lack. A refused beta is lost too, as `beta:NAME`."""
+
+    SERVER_SEARCH = "server_search"
+    DEFERRAL = "deferral"
+    STRICT = "strict"
+    STRUCTURED_OUTPUT = "structured_output"
+    SERVER_COMPACTION = "server_compaction"
+    ONE_HOUR_TTL = "one_hour_ttl"
+    CACHE_MARKERS = "cache_markers"
+    USAGE = "usage"
+
+
+PART_OF_THE_PREFIX = (Feature.SERVER_SEARCH, Feature.DEFERRAL, Feature.STRICT, Feature.SERVER_COMPACTION)
+"""Taking one of these up again would cost a conversation its cache, so it never does."""
+
+
+def is_small(tool_tokens: Iterable[int], threshold: int | None) -> bool:
+    """Whether loading every tool beats searching. Stops reading as soon as it can tell."""
+    total = 0
+    for count, tokens in enumerate(tool_tokens, 1):
+        total += tokens
+        if total >= threshold if threshold is not None else (count > EAGER_TOOLS or total > EAGER_TOKENS):
+            return False
+    return True
+
+
+def possible(wanted: Delivery, lost: Container[str]) -> Delivery:
+    if wanted in ("eager", "dispatch"):
+        return wanted
+    if Feature.DEFERRAL in lost:
+        return "dispatch"
+    return "reference" if Feature.SERVER_SEARCH in lost else wanted
+
+
+def defers(delivery: Delivery) -> bool:
+    """Whether the API expands references, as opposed to our sending schemas as text."""
+    return delivery not in ("eager", "dispatch")
