@@ -5,6 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from warmloop import Agent
+from warmloop.runtime.knowledge import forget_all
+from warmloop.testing import Emulator
+
 DATA = Path(__file__).parents[2] / "shared" / "data"
 AMBIENT = ("ANTHROPIC_", "ENABLE_TOOL_SEARCH", "OTEL_", "AWS_", "AZURE_", "GOOGLE_", "CLOUD", "CLAUDE_", "WARMLOOP_")
 
@@ -35,3 +39,22 @@ def dataset():
             return [json.loads(line) for line in lines]
 
     return read
+
+
+@pytest.fixture
+def api():
+    """An emulator, which thinks before each reply. At the end it must have refused nothing, and each request must
+    have extended the last. A test that means to cause either says so in `api.expect`."""
+    with Emulator(thinking=True) as emulator:
+        emulator.expect = {}
+        yield emulator
+    forget_all()  # the next emulator may get the same port
+    emulator.assert_healthy(**emulator.expect)
+
+
+@pytest.fixture
+def make_agent(api):
+    def make(**settings):
+        return Agent(**{"client": api.client(), "clock": api.clock, **settings})
+
+    return make

@@ -69,9 +69,7 @@ class Chat:
     async def send(self):
         messages = json.loads(json.dumps(self.messages))
         messages[-1]["content"][-1]["cache_control"] = MARKER
-        request = (
-            body(*messages, system=[text(SYSTEM, cache_control=MARKER)], tools=self.tools()) | self.fields
-        )
+        request = body(*messages, system=[text(SYSTEM, cache_control=MARKER)], tools=self.tools()) | self.fields
         async with self.client.beta.messages.stream(**request, extra_headers=self.headers) as stream:
             self.replies.append(await stream.get_final_message())
         return self.replies[-1]

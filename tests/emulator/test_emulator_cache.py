@@ -121,9 +121,7 @@ async def test_a_top_level_marker_caches_up_to_the_last_block(bill):
 
 
 async def test_a_prewarm_writes_and_counting_does_not(api, bill):
-    counted = await api.client().messages.count_tokens(
-        model=MODEL, messages=[user("Hi")], system=cached()["system"]
-    )
+    counted = await api.client().messages.count_tokens(model=MODEL, messages=[user("Hi")], system=cached()["system"])
     assert counted.input_tokens == PREFIX + 4
     assert [await bill(cached(max_tokens=0)), await bill(cached())] == [(0, PREFIX), (PREFIX, 0)]
 
@@ -156,6 +154,4 @@ async def test_diagnostics_name_the_part_that_changed(api):
     assert first["diagnostics"] is (await diagnose(first["id"]))["diagnostics"] is None
     reason = (await diagnose(first["id"], system="Other"))["diagnostics"]["cache_miss_reason"]
     assert reason == {"type": "system_changed", "cache_missed_input_tokens": PREFIX + 4}
-    assert (await diagnose("msg_0"))["diagnostics"]["cache_miss_reason"][
-        "type"
-    ] == "previous_message_not_found"
+    assert (await diagnose("msg_0"))["diagnostics"]["cache_miss_reason"]["type"] == "previous_message_not_found"

@@ -27,15 +27,9 @@ from warmloop.testing import Emulator, Fail, Fault, Say, Use
 TASK = [Use("refund"), Use("notify"), Say("Done")]
 BM25 = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
 DEFERRING = body(tools=[SEARCH, *map(deferred, CATALOG)])
-REFERRING = DEFERRING | {
-    "messages": [user("Hi"), assistant(call()), user(result(content=[reference("refund")]))]
-}
-STRICT = body(
-    tools=[define("a", strict=True, input_schema={"type": "object", "additionalProperties": False})]
-)
-SHORT, LONG = (
-    body(tools=[SEARCH], system=[text(SYSTEM, cache_control=MARKER | {"ttl": t})]) for t in ("5m", "1h")
-)
+REFERRING = DEFERRING | {"messages": [user("Hi"), assistant(call()), user(result(content=[reference("refund")]))]}
+STRICT = body(tools=[define("a", strict=True, input_schema={"type": "object", "additionalProperties": False})])
+SHORT, LONG = (body(tools=[SEARCH], system=[text(SYSTEM, cache_control=MARKER | {"ttl": t})]) for t in ("5m", "1h"))
 COMPACTING = body(context_management={"edits": [{"type": "compact_20260112"}]})
 BETA = {"anthropic-beta": "compact-2026-01-12"}
 PLATFORMS = ["anthropic", "foundry", "aws", "mantle", "bedrock", "vertex"]
@@ -77,9 +71,7 @@ def total(usage):
         (Fault.REJECT_SYSTEM_ROLE, SHORT, body(user("Hi"), {"role": "system", "content": "x"}), "'user' or"),
     ],
 )
-async def test_a_fault_refuses_only_its_feature_and_is_not_held_against_the_client(
-    fault, passes, fails, message
-):
+async def test_a_fault_refuses_only_its_feature_and_is_not_held_against_the_client(fault, passes, fails, message):
     with Emulator(hello) as api:
         client = api.client()
         await post(client, fails, BETA)

@@ -137,9 +137,7 @@ async def test_a_test_can_shrink_the_window():
 
 VALUES = st.recursive(
     st.sampled_from([None, True, 0, 1, -1, 1.0, 1.5, "string", "a#b", "", ["string", "string"], ["null"]]),
-    lambda inner: (
-        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from([*KEYWORDS]), inner, max_size=2)
-    ),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from([*KEYWORDS]), inner, max_size=2),
     max_leaves=4,
 )
 
@@ -255,9 +253,7 @@ async def test_a_request_that_does_not_extend_the_last_fails_the_health_check(se
 
 def test_extending_ignores_markers_and_unreferenced_tools_but_not_key_order():
     first = body(user(text("Hi", cache_control=MARKER)), tools=[SEARCH, deferred(define("a"))])
-    second = body(
-        user("Hi"), assistant(call(a=1, b=2)), user(result()), tools=[SEARCH, deferred(define("b"))]
-    )
+    second = body(user("Hi"), assistant(call(a=1, b=2)), user(result()), tools=[SEARCH, deferred(define("b"))])
     assert_extends(first, second)
     with pytest.raises(AssertionError, match="shrank"):
         assert_extends(second, first)

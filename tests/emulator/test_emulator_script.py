@@ -86,9 +86,7 @@ async def test_a_summary_consumes_no_step_and_the_script_goes_on_behind_it(sessi
 
 
 async def test_a_test_can_override_the_summary():
-    with Emulator(
-        summary=lambda turn: Say("Gave up") if turn.attempt else Fail(500, retry_after=0.001)
-    ) as api:
+    with Emulator(summary=lambda turn: Say("Gave up") if turn.attempt else Fail(500, retry_after=0.001)) as api:
         assert await Chat(api.client()).say(SUMMARISE) == "Gave up"
     assert [(r.status, r.is_summary) for r in api.requests] == [(500, True), (200, True)]
 
@@ -179,9 +177,7 @@ async def test_a_stream_closed_early_has_text_and_no_stop_reason():
 
 
 async def test_a_call_cut_off_streams_half_its_json_and_is_not_played_again():
-    with Emulator(
-        [Reply(Call("x", {"note": "long " * 9}, blind=True), stop_reason="max_tokens"), Say("Hi")]
-    ) as api:
+    with Emulator([Reply(Call("x", {"note": "long " * 9}, blind=True), stop_reason="max_tokens"), Say("Hi")]) as api:
         events = [event async for event in await api.client().messages.create(**body(), stream=True)]
         assert (await post(api.client(), body()))["stop_reason"] == "end_turn"
     pieces = [event.delta.partial_json for event in events if event.type == "content_block_delta"]

@@ -53,9 +53,7 @@ async def test_a_search_can_find_nothing_or_fail():
     )
 
 
-@pytest.mark.parametrize(
-    "steps", [[Reply(Search("refund"), stop_reason="pause_turn")], [Search("refund")] * 10]
-)
+@pytest.mark.parametrize("steps", [[Reply(Search("refund"), stop_reason="pause_turn")], [Search("refund")] * 10])
 async def test_a_paused_turn_goes_on_when_it_is_sent_back(steps):
     replies = await play(*steps, Call("refund"), Say("Done"))
     assert [reply.stop_reason for reply in replies] == ["pause_turn", "tool_use", "end_turn"]
@@ -85,9 +83,7 @@ async def test_threshold_compaction_hides_the_history_and_is_billed_as_an_iterat
 async def test_structured_output_passes_through():
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "additionalProperties": False}
     with Emulator([Say('{"n": 1}')]) as api:
-        reply = await post(
-            api.client(), body(output_config={"format": {"type": "json_schema", "schema": schema}})
-        )
+        reply = await post(api.client(), body(output_config={"format": {"type": "json_schema", "schema": schema}}))
     assert reply["content"] == [text('{"n": 1}')]
 
 
@@ -109,9 +105,7 @@ async def test_calls_from_code_need_their_container_and_cost_no_tokens():
 
 
 async def test_a_recorded_run_of_programmatic_calls_replays_as_a_conversation(dataset):
-    (events,) = (
-        row["events"] for row in dataset("recordings/streams") if row["name"].startswith("programmatic")
-    )
+    (events,) = (row["events"] for row in dataset("recordings/streams") if row["name"].startswith("programmatic"))
     request = body(stream=True)
     with Emulator(Replay.each(events)) as api:
         client = api.client()

@@ -120,9 +120,7 @@ class Shop:
         if self.transport != "stdio":
             with socket.create_server(("127.0.0.1", self.port)) as listener:
                 self.port, fd = listener.getsockname()[1], listener.fileno()
-                self.process = subprocess.Popen(
-                    [sys.executable, *self.args, str(fd)], env=self.env, pass_fds=[fd]
-                )
+                self.process = subprocess.Popen([sys.executable, *self.args, str(fd)], env=self.env, pass_fds=[fd])
 
     def kill(self):
         if self.process:

@@ -51,9 +51,7 @@ def test_transports_and_options_are_read(read, caplog):
         "socket": {"type": "ws", "url": "wss://d.test"},
         "nowhere": {"url": "${WARMLOOP_UNSET}/mcp"},
     }
-    assert [
-        (s.name, s.description, s.transport, s.always_load, s.headers) for s in read({"servers": servers})
-    ] == [
+    assert [(s.name, s.description, s.transport, s.always_load, s.headers) for s in read({"servers": servers})] == [
         ("a", "A", "http", True, {}),
         ("b", None, "http", False, {"X": "y"}),
         ("c", None, "sse", None, {}),

@@ -77,9 +77,7 @@ async def test_a_hung_server_delays_one_search_only(rough, serving, monkeypatch,
 
 async def test_a_server_that_never_answers_is_given_up_on(rough, serving):
     async with serving(rough(hang=True).server(connect_timeout=0.2)) as served:
-        assert (
-            served.connections.failures["rough"] == "MCP server 'rough' is down: it gave no answer in 0.2 s"
-        )
+        assert served.connections.failures["rough"] == "MCP server 'rough' is down: it gave no answer in 0.2 s"
 
 
 async def test_a_server_that_wont_start_is_reported_once_without_secrets(rough, serving, caplog, eventually):
@@ -115,9 +113,7 @@ async def test_a_known_server_is_searchable_at_once_and_starts_on_its_first_call
         assert served.names == []
 
 
-async def test_an_old_cache_serves_until_it_is_refreshed_and_a_damaged_one_is_ignored(
-    rough, serving, eventually
-):
+async def test_an_old_cache_serves_until_it_is_refreshed_and_a_damaged_one_is_ignored(rough, serving, eventually):
     program = rough(tools=tools("old"))
     async with serving(program.server()):
         (file,) = cache_dir().rglob("*.json")
@@ -189,9 +185,7 @@ async def test_a_change_made_by_a_call_is_listed_when_it_returns(rough, serving)
         assert served.tool("edited") is not edited
 
 
-async def test_a_failed_relisting_keeps_the_old_tools_and_the_connection(
-    rough, serving, monkeypatch, eventually
-):
+async def test_a_failed_relisting_keeps_the_old_tools_and_the_connection(rough, serving, monkeypatch, eventually):
     monkeypatch.setattr(session, "MAX_PAGES", 5)
     monkeypatch.setattr(link, "RELIST_RETRY_SECONDS", 0.05)
     program = rough()

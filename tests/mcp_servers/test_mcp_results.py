@@ -28,9 +28,7 @@ def image(data, media_type="image/png"):
 
 
 def shown(*content, **fields):
-    return [
-        block.get("text") or block["source"] for block in to_content({"content": [*content], **fields}).blocks
-    ]
+    return [block.get("text") or block["source"] for block in to_content({"content": [*content], **fields}).blocks]
 
 
 @pytest.mark.parametrize(

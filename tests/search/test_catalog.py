@@ -69,9 +69,7 @@ def test_the_applications_tool_wins_over_a_third_partys_wherever_it_stands():
 
 def test_the_directory_is_what_was_configured_whatever_connects():
     git = Server("git", "Repositories")
-    catalog = Catalog(
-        [own("refund", server="shop"), own("now"), git, Server("db")], descriptions={"db": "Rows"}
-    )
+    catalog = Catalog([own("refund", server="shop"), own("now"), git, Server("db")], descriptions={"db": "Rows"})
     catalog.replace("late", [listed("late", "ping")], "Hello")
     assert list(catalog.directory.items()) == [("db", "Rows"), ("git", "Repositories"), ("shop", None)]
     assert catalog.servers == (git, Server("db"))

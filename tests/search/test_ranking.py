@@ -188,9 +188,7 @@ def test_a_schema_that_contains_itself_is_indexed():
 
 TEXT = st.text(st.characters(exclude_categories=[]), max_size=20)  # lone surrogates included
 KEYS = st.sampled_from(["properties", "items", "anyOf", "enum", "description", "const"])
-JUNK = st.recursive(
-    st.none() | st.integers() | TEXT, lambda j: st.lists(j) | st.dictionaries(KEYS, j), max_leaves=8
-)
+JUNK = st.recursive(st.none() | st.integers() | TEXT, lambda j: st.lists(j) | st.dictionaries(KEYS, j), max_leaves=8)
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
@@ -203,9 +201,7 @@ def test_any_definition_is_found_by_name_and_any_query_is_answered(name, descrip
     assert catalog.search(query) in ([], [tool])
 
 
-@pytest.mark.parametrize(
-    "query", ["hire a football team", "delete a kubernetes pod", "list nearby pharmacies"]
-)
+@pytest.mark.parametrize("query", ["hire a football team", "delete a kubernetes pod", "list nearby pharmacies"])
 def test_nothing_is_shown_for_sharing_one_common_word_or_an_action(query):
     assert names(query)
     assert shown(query) == []

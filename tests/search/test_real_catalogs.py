@@ -16,9 +16,7 @@ QUERY_SETS = {
 
 def load(dataset, name, semantic=False):
     tools = [
-        Tool(
-            row["name"], row["description"], row["input_schema"], str, server=row["server"], third_party=True
-        )
+        Tool(row["name"], row["description"], row["input_schema"], str, server=row["server"], third_party=True)
         for row in dataset(f"catalogs/{name}")
     ]
     catalog = Catalog(tools, semantic=semantic)
@@ -31,9 +29,7 @@ def recall(catalog, labelled):
     return 100 * len(found.intersection(labelled["gold"])) / len(labelled["gold"])
 
 
-@pytest.mark.parametrize(
-    ("semantic", "floor"), [(False, 66), pytest.param(True, 71, marks=pytest.mark.integration)]
-)
+@pytest.mark.parametrize(("semantic", "floor"), [(False, 66), pytest.param(True, 71, marks=pytest.mark.integration)])
 def test_mean_recall_at_five_holds(dataset, semantic, floor):
     recalls = []
     for name, query_sets in QUERY_SETS.items():

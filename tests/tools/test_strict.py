@@ -50,9 +50,7 @@ def test_the_21st_tool_is_not_strict():
     assert strictness([define({"a": STRING})] * 21) == [True] * 20 + [False]
 
 
-@pytest.mark.parametrize(
-    ("inner", "required", "limit"), [(STRING, [], 24), ({"type": ["string", "null"]}, None, 16)]
-)
+@pytest.mark.parametrize(("inner", "required", "limit"), [(STRING, [], 24), ({"type": ["string", "null"]}, None, 16)])
 def test_a_tool_that_would_pass_a_limit_is_skipped_and_a_smaller_one_still_fits(inner, required, limit):
     sizes = [limit - 1, 2, 1, 1]
     definitions = [define({f"p{n}": inner for n in range(size)}, required) for size in sizes]

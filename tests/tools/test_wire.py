@@ -141,9 +141,7 @@ def test_a_root_combinator_is_merged_explained_and_still_enforced():
     bank = obj(["kind", "iban"], kind={"const": "bank"}, iban=STRING, bic=STRING)
     made = wire({"oneOf": [{"$ref": "#/definitions/card"}, bank], "definitions": {"card": card}})
     kind = {"anyOf": [{"const": "card"}, {"const": "bank"}]}
-    assert made.definition["input_schema"] == obj(
-        ["kind"], kind=kind, number=STRING, iban=STRING, bic=STRING
-    ) | {
+    assert made.definition["input_schema"] == obj(["kind"], kind=kind, number=STRING, iban=STRING, bic=STRING) | {
         "description": 'Give exactly one of these sets of arguments: (kind="card", number) or '
         '(kind="bank", iban, bic?).'
     }

@@ -83,9 +83,7 @@ def _whole(answer: Answer) -> tuple[str, bytes]:
     return "application/json", content[: len(content) // 2] if answer.failure else content
 
 
-async def _send(
-    content: bytes, headers: dict[str, str], ending: object, receive: Receive, send: Send
-) -> None:
+async def _send(content: bytes, headers: dict[str, str], ending: object, receive: Receive, send: Send) -> None:
     pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
     await send({"type": "http.response.start", "status": 200, "headers": pairs})
     await send({"type": "http.response.body", "body": content, "more_body": ending in ("drop", "stall")})

@@ -162,9 +162,7 @@ def _check_result(data: Json, path: str) -> list[Json]:
     if data.get("is_error") and not parts:
         raise ApiError(f"{path}.tool_result: content cannot be empty if `is_error` is true")
     if len({part["type"] == "tool_reference" for part in parts}) == 2:
-        raise ApiError(
-            f"{path}: Tool definitions/code execution functions cannot be mixed with other content"
-        )
+        raise ApiError(f"{path}: Tool definitions/code execution functions cannot be mixed with other content")
     return parts
 
 

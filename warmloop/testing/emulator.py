@@ -85,6 +85,4 @@ class Emulator(Settings):
         )
         for name, found, expected in checks:
             if expected is not None and len(found) != expected:
-                raise AssertionError(
-                    "\n  ".join([f"expected {expected} {name}, found {len(found)}", *found[:10]])
-                )
+                raise AssertionError("\n  ".join([f"expected {expected} {name}, found {len(found)}", *found[:10]]))

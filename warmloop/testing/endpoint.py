@@ -91,9 +91,7 @@ class Endpoint:
         if BINDING_BETA in betas:
             message["input_transformations"] = dropped
         if "diagnostics" in sent.body:
-            message["diagnostics"] = self._diagnostics.report(
-                sent.body["diagnostics"], message["id"], outline
-            )
+            message["diagnostics"] = self._diagnostics.report(sent.body["diagnostics"], message["id"], outline)
         return answer
 
     def _admit(self, sent: Prompt, route: Route, betas: frozenset[str], faults: set[Fault]) -> Prompt:
@@ -168,9 +166,7 @@ class Endpoint:
             self._places.summarised(visit.thread, summary)
         visit.thread.attempts[visit.key, request.is_summary] += response.played or request.is_summary
         if response.played:
-            kept = not sample.failure and self._places.expect(
-                visit, message["content"], player.place, outline
-            )
+            kept = not sample.failure and self._places.expect(visit, message["content"], player.place, outline)
             if not kept or message.get("stop_reason") not in KEPT_STOPS:
                 player.spend()
         if sample.failure and isinstance(sample.failure.how, int):

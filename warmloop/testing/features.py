@@ -7,9 +7,7 @@ from warmloop.testing.wire import extra_input, unknown_tag
 
 def tool_field(prompt: Prompt, name: str) -> str | None:
     tools = enumerate(prompt.tools.by_name.values())
-    return next(
-        (extra_input(f"tools.{i}.{tool.type}.{name}") for i, tool in tools if name in tool.data), None
-    )
+    return next((extra_input(f"tools.{i}.{tool.type}.{name}") for i, tool in tools if name in tool.data), None)
 
 
 def deferral(prompt: Prompt) -> str | None:
@@ -24,16 +22,12 @@ def references(prompt: Prompt) -> str | None:
 
 def server_search(prompt: Prompt) -> str | None:
     tools = enumerate(prompt.tools.by_name.values())
-    return next(
-        (unknown_tag(f"tools.{i}", tool.type) for i, tool in tools if tool.type in SEARCH_TOOLS), None
-    )
+    return next((unknown_tag(f"tools.{i}", tool.type) for i, tool in tools if tool.type in SEARCH_TOOLS), None)
 
 
 def code_execution(prompt: Prompt) -> str | None:
     tools = enumerate(prompt.tools.by_name.values())
-    errors = (
-        unknown_tag(f"tools.{i}", tool.type) for i, tool in tools if tool.type.startswith("code_execution")
-    )
+    errors = (unknown_tag(f"tools.{i}", tool.type) for i, tool in tools if tool.type.startswith("code_execution"))
     return next(errors, None) or tool_field(prompt, "allowed_callers")
 
 

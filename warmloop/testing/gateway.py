@@ -162,7 +162,5 @@ def report_error(faults: set[Fault], error: ApiError, request: Json) -> tuple[in
             f"'{request.get('model')}' failed with the error above. No fallback was attempted."
         ).body()
     if error.status == 400 and Fault.WRAP_OPENROUTER in faults:
-        return 400, {
-            "error": {"message": "Provider returned error", "code": 400, "metadata": {"raw": upstream}}
-        }
+        return 400, {"error": {"message": "Provider returned error", "code": 400, "metadata": {"raw": upstream}}}
     return error.status, error.body()

@@ -37,9 +37,7 @@ class Outline:
             if old.exact != new.exact:
                 roles = (old.role, new.role)
                 part = "tools" if "tools" in roles else "system" if "prefix" in roles else "messages"
-                return Divergence(
-                    part, f"{part} changed at block {index}: {_contrast(old, new)}", self._tokens(index)
-                )
+                return Divergence(part, f"{part} changed at block {index}: {_contrast(old, new)}", self._tokens(index))
         if len(later.blocks) < len(self.blocks):
             detail = f"the history shrank from {len(self.blocks)} blocks to {len(later.blocks)}"
             return Divergence("messages", detail, self._tokens(len(later.blocks)))
@@ -73,9 +71,7 @@ class Diagnostics:
 
 
 def _contrast(old: Block, new: Block) -> str:
-    was, now = (
-        to_json({k: v for k, v in b.data.items() if k != "cache_control"}).decode() for b in (old, new)
-    )
+    was, now = (to_json({k: v for k, v in b.data.items() if k != "cache_control"}).decode() for b in (old, new))
     if was == now and old.role == new.role:
         return f"the definition of a tool referenced there ({', '.join(old.references)})"
     start = max(len(commonprefix([was, now])) - 60, 0)  # noqa: RUF071 (these are not paths)

@@ -98,9 +98,7 @@ class Places:
 
     def _thread(self, session: str | None, opening: list[Block]) -> Thread:
         if session is None:
-            text = "".join(
-                b.data.get("content") or "" if b.type == "compaction" else text_of(b.data) for b in opening
-            )
+            text = "".join(b.data.get("content") or "" if b.type == "compaction" else text_of(b.data) for b in opening)
             for summary in reversed(self._summaries):
                 if summary in text:
                     return self._summaries[summary]

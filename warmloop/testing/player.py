@@ -81,9 +81,7 @@ class Player:
         if self.place.step >= len(self._script):
             last = "; ".join(f"{result.name} gave {result.text[:200]!r}" for result in turn.results)
             unanswered = last or repr(turn.prompt[:200])
-            raise ScriptError(
-                f"all {len(self._script)} steps have been played, and nothing answers {unanswered}"
-            )
+            raise ScriptError(f"all {len(self._script)} steps have been played, and nothing answers {unanswered}")
         return self._script[self.place.step]
 
     def _search_for(self, use: Use, turn: Turn) -> Search:
@@ -91,9 +89,7 @@ class Player:
         # A search that found other tools for a parallel call doesn't use up this one's last try.
         if self.place.searches >= max(len(queries), 2):
             answers = [result.text[:200] or result.found for result in turn.results]
-            raise ScriptError(
-                f"searching for {queries} did not show {use.name!r}; the last search gave {answers}"
-            )
+            raise ScriptError(f"searching for {queries} did not show {use.name!r}; the last search gave {answers}")
         return Search(queries[min(self.place.searches, len(queries) - 1)])
 
     def _block(self, part: object, prompt: Prompt, turn: Turn) -> Json:
@@ -113,15 +109,9 @@ class Player:
     def _call(self, call: Call | Use, prompt: Prompt, turn: Turn) -> Json:
         route = _route(turn, call.name)
         if route is None and isinstance(call, Call) and call.blind:
-            route = (
-                "call_tool"
-                if "call_tool" in turn.shown and call.name not in prompt.tools.by_name
-                else call.name
-            )
+            route = "call_tool" if "call_tool" in turn.shown and call.name not in prompt.tools.by_name else call.name
         if route is None:
-            raise ScriptError(
-                f"the request has not shown {call.name!r} as a callable tool, only {[*turn.shown][:40]}"
-            )
+            raise ScriptError(f"the request has not shown {call.name!r} as a callable tool, only {[*turn.shown][:40]}")
         wrapped = {"name": call.name, "arguments": call.arguments}
         return self._tool_use(route, call.arguments if route == call.name else wrapped)
 
@@ -135,9 +125,7 @@ class Player:
             return {"type": "server_tool_use", **call}
         for tool in prompt.tools.resident:
             if tool.data.get("name") in CLIENT_SEARCH_TOOLS:
-                return self._tool_use(
-                    tool.data["name"], _search_arguments(tool.data, search.query) | search.more
-                )
+                return self._tool_use(tool.data["name"], _search_arguments(tool.data, search.query) | search.more)
         raise ScriptError(f"the request offers no way to search for {search.query!r}")
 
     def _tool_use(self, name: str, arguments: Json) -> Json:

@@ -48,14 +48,10 @@ class Prompt:
     def context(self) -> list[Block]:
         """What the model sees and the bill counts."""
         blocks = self.history
-        summaries = [
-            i for i, block in enumerate(blocks) if block.type == "compaction" and block.data.get("content")
-        ]
+        summaries = [i for i, block in enumerate(blocks) if block.type == "compaction" and block.data.get("content")]
         blocks = blocks[summaries[-1] :] if summaries else blocks
         if self.model.version <= 4.5 and self.model.family != "opus":
-            asked = max(
-                (i for i, b in enumerate(blocks) if b.role == "user" and b.type != "tool_result"), default=0
-            )
+            asked = max((i for i, b in enumerate(blocks) if b.role == "user" and b.type != "tool_result"), default=0)
             blocks = [block for i, block in enumerate(blocks) if i > asked or block.type not in THINKING]
         hidden = self._cleared() | self._called_from_code()
         if hidden:
@@ -66,9 +62,7 @@ class Prompt:
     def hidden_tokens(self) -> int:
         """The text that the API adds in front of tools."""
         tools = self.tools
-        return self.model.tool_prompt_tokens * bool(tools.resident) + DEFERRAL_PROMPT_TOKENS * bool(
-            tools.deferred
-        )
+        return self.model.tool_prompt_tokens * bool(tools.resident) + DEFERRAL_PROMPT_TOKENS * bool(tools.deferred)
 
     @cached_property
     def tokens(self) -> int:
@@ -78,11 +72,8 @@ class Prompt:
     def settings(self) -> Json:
         """The parameters that the cache of the messages depends on, with their defaults filled in."""
         return {
-            "tool_choice": {"type": "auto", "disable_parallel_tool_use": False}
-            | self.body.get("tool_choice", {}),
-            "thinking": {
-                k: v for k, v in sorted(self.body.get("thinking", {}).items()) if k != "block_binding"
-            },
+            "tool_choice": {"type": "auto", "disable_parallel_tool_use": False} | self.body.get("tool_choice", {}),
+            "thinking": {k: v for k, v in sorted(self.body.get("thinking", {}).items()) if k != "block_binding"},
             "effort": self.body.get("output_config", {}).get("effort") or "high",
         }
 
@@ -98,9 +89,7 @@ class Prompt:
         """The prompt that the model reads part of the way through its reply."""
         if not content:
             return self
-        return replace(
-            self, messages=(*self.messages, read_message({"role": "assistant", "content": content}))
-        )
+        return replace(self, messages=(*self.messages, read_message({"role": "assistant", "content": content})))
 
     def without(self, blocks: list[Block]) -> "Prompt":
         if not blocks:

@@ -83,9 +83,7 @@ class Response:
         names = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens")
         usage: Json = {name: sum(each[name] for each in counted) for name in names}
         buckets = self.iterations[0]["cache_creation"]
-        usage["cache_creation"] = {
-            name: sum(each["cache_creation"][name] for each in counted) for name in buckets
-        }
+        usage["cache_creation"] = {name: sum(each["cache_creation"][name] for each in counted) for name in buckets}
         return usage | {"service_tier": "standard"} | ({"iterations": self.iterations} if self._edit else {})
 
     @property

@@ -147,8 +147,7 @@ def _check_messages(prompt: Prompt, betas: Collection[str], issued: Collection[t
         final = prompt.messages[last].blocks
         if not final or not (_is_server_block(final[-1]) or final[-1].type == "compaction"):
             raise ApiError(
-                "This model does not support assistant message prefill. "
-                "The conversation must end with a user message."
+                "This model does not support assistant message prefill. The conversation must end with a user message."
             )
 
 

@@ -16,9 +16,7 @@ INPUTS = {"tool_search_tool_bm25": ("query", 500), "tool_search_tool_regex": ("p
 def run_search(call: Json, tools: Toolset, error: str | None = None) -> Json:
     """The result block for a `server_tool_use`."""
     try:
-        content = (
-            _failure(error, "The search failed.") if error else _search(call["name"], call["input"], tools)
-        )
+        content = _failure(error, "The search failed.") if error else _search(call["name"], call["input"], tools)
     except re.error as problem:
         content = _failure("invalid_tool_input", f"Invalid regular expression: {problem}")
     return {"type": "tool_search_tool_result", "tool_use_id": call["id"], "content": content}
@@ -33,9 +31,7 @@ def _search(name: str, arguments: Json, tools: Toolset) -> Json:
     query, limit = arguments.get(key), arguments.get("limit", 5)
     if not isinstance(query, str) or len(query) > longest or limit not in range(1, 10_001):
         return _failure("invalid_tool_input", f"Give a {key} of at most {longest} characters.")
-    texts = {
-        name: _texts(tool.data) for name, tool in tools.by_name.items() if tool.data.get("defer_loading")
-    }
+    texts = {name: _texts(tool.data) for name, tool in tools.by_name.items() if tool.data.get("defer_loading")}
     if key == "pattern":
         pattern = re.compile(query, re.IGNORECASE)
         found = [name for name, fields in texts.items() if any(map(pattern.search, fields))]

@@ -31,9 +31,7 @@ class Server:
         self.url = f"http://{f'[{host}]' if is_v6 else host}:{self._socket.getsockname()[1]}"
         self._stopping: Future[None] = Future()
         started: Future[None] = Future()
-        self._thread = threading.Thread(
-            target=asyncio.run, args=[self._serve(started)], name="emulator", daemon=True
-        )
+        self._thread = threading.Thread(target=asyncio.run, args=[self._serve(started)], name="emulator", daemon=True)
         self._thread.start()
         started.result()
 

@@ -104,9 +104,7 @@ class Fail:
 
     def __post_init__(self) -> None:
         if self.how not in (*range(400, 600), "drop", "close", "stall", "error"):
-            raise ValueError(
-                f'Fail takes an error status, "drop", "close", "stall" or "error", not {self.how!r}'
-            )
+            raise ValueError(f'Fail takes an error status, "drop", "close", "stall" or "error", not {self.how!r}')
 
     def as_error(self) -> StagedError:
         status = self.how if isinstance(self.how, int) else 529

@@ -110,9 +110,7 @@ def _check_custom(data: Json) -> None:
     if schema.keys() & {"oneOf", "allOf", "anyOf"}:
         raise ApiError(f"{path}: input_schema does not support oneOf, allOf, or anyOf at the top level")
     if schema.get("type") != "object":
-        raise ApiError(
-            f"{path}.type: " + ("Input should be 'object'" if "type" in schema else "Field required")
-        )
+        raise ApiError(f"{path}.type: " + ("Input should be 'object'" if "type" in schema else "Field required"))
     if not is_schema(schema):
         raise ApiError(f"{path}: JSON schema is invalid. It must match JSON Schema draft 2020-12")
     if not all(map(PROPERTY_KEY.fullmatch, schema.get("properties", {}))):
@@ -147,14 +145,10 @@ def check_strict(schema: Json, path: str) -> None:
     """Refuse what constrained decoding can't compile, in a strict tool or an output format."""
     for part in subschemas(schema):
         if part.get("type") == "object" and part.get("additionalProperties") is not False:
-            raise ApiError(
-                f"{path}: For 'object' type, 'additionalProperties' must be explicitly set to false"
-            )
+            raise ApiError(f"{path}: For 'object' type, 'additionalProperties' must be explicitly set to false")
         for keyword in NOT_STRICT:
             if keyword in part:
-                raise ApiError(
-                    f"{path}: For '{part.get('type')}' type, property '{keyword}' is not supported"
-                )
+                raise ApiError(f"{path}: For '{part.get('type')}' type, property '{keyword}' is not supported")
     _check_acyclic(schema, schema, path)
 
 
@@ -170,9 +164,7 @@ def _check_acyclic(root: Json, schema: Any, path: str, trail: tuple[str, ...] = 
 
 def _check_strict_limits(schemas: list[Json]) -> None:
     if len(schemas) > 20:
-        raise ApiError(
-            f"Too many strict tools ({len(schemas)}). The maximum number of strict tools supported is 20."
-        )
+        raise ApiError(f"Too many strict tools ({len(schemas)}). The maximum number of strict tools supported is 20.")
     parts = [part for schema in schemas for part in subschemas(schema)]
     optional = sum(len(part.get("properties", {}).keys() - part.get("required", [])) for part in parts)
     unions = sum("anyOf" in part or isinstance(part.get("type"), list) for part in parts)

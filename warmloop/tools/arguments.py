@@ -37,9 +37,7 @@ def find_problems(schema: Json, arguments: Json) -> list[Problem]:
         return [((), f"they are nested more than {MAX_DEPTH} levels deep")]
     token = _check.set(_Check(schema))
     try:
-        return [
-            (tuple(error.path), error.message) for error in _first(_Validator(schema).iter_errors(arguments))
-        ]
+        return [(tuple(error.path), error.message) for error in _first(_Validator(schema).iter_errors(arguments))]
     except RecursionError:
         return [((), "they lead too deep into the schema to be checked")]
     except _OverBudgetError:
@@ -159,9 +157,7 @@ def _others(validator: Any, rule: Schema, instance: object, *declarers: Json) ->
     for key, value in instance.items() if isinstance(instance, dict) else ():
         if any(key in each.get("properties", ()) for each in declarers):
             continue
-        if any(
-            _matches(p, key) is not False for each in declarers for p in each.get("patternProperties", ())
-        ):
+        if any(_matches(p, key) is not False for each in declarers for p in each.get("patternProperties", ())):
             continue
         if rule is False:
             yield ValidationError("unexpected, so leave it out", path=[key])

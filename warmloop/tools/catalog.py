@@ -173,9 +173,7 @@ class Catalog:
             elif tool.third_party or by_name is self._listed_by_name:
                 log.warning("Set aside the tool %r: another tool has that name.", tool.id)
             else:
-                raise ConfigError(
-                    f"Two tools are named {tool.id!r}. Rename one, or give it another `server`."
-                )
+                raise ConfigError(f"Two tools are named {tool.id!r}. Rename one, or give it another `server`.")
         return tuple(admitted)
 
     def _tools(self, contents: _Contents) -> Iterator[Tool]:
@@ -203,9 +201,7 @@ def _sort_out(items: Iterable[object]) -> tuple[list[Tool], tuple[ToolServer, ..
             tools.append(item)
         elif not isinstance(item, ToolServer):
             what = getattr(item, "__name__", f"a {type(item).__name__}")
-            raise ConfigError(
-                f"Expected a tool or an MCP server, not {what}. Decorate a function with @tool."
-            )
+            raise ConfigError(f"Expected a tool or an MCP server, not {what}. Decorate a function with @tool.")
         elif item.name in servers:
             raise ConfigError(f"Two servers are named {item.name!r}.")
         else:

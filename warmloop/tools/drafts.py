@@ -72,9 +72,7 @@ def _nullable(schema: Json) -> bool:
 def _gather_required(schema: Json) -> bool:
     """Draft 3 marks each property as required, and people put the list among the properties."""
     properties = schema["properties"]
-    names = [
-        key for key, value in properties.items() if type(value) is dict and value.get("required") is True
-    ]
+    names = [key for key, value in properties.items() if type(value) is dict and value.get("required") is True]
     if isinstance(properties.get("required"), list):
         schema["properties"] = properties = dict(properties)
         names += properties.pop("required")

@@ -53,9 +53,7 @@ def tool(
 
 def _define(function: Callable[..., object], options: Mapping[str, Any], scope: Mapping[str, Any]) -> Tool:
     if not callable(function) or isinstance(function, type):
-        raise ConfigError(
-            f"@tool takes a function, not {function!r}. Give options by keyword: @tool(name=...)"
-        )
+        raise ConfigError(f"@tool takes a function, not {function!r}. Give options by keyword: @tool(name=...)")
     source = function
     while isinstance(source, partial):
         source = source.func
@@ -100,9 +98,7 @@ def _parameters(
         if parameter.kind is Parameter.VAR_POSITIONAL:
             raise ConfigError(f"the model passes arguments by name, so it can't fill *{name}")
         if name in ("self", "cls") and unannotated:
-            raise ConfigError(
-                f"parameter {name!r} is unbound, so pass the bound method: tool(instance.method)"
-            )
+            raise ConfigError(f"parameter {name!r} is unbound, so pass the bound method: tool(instance.method)")
         # One at a time, since the return type and bound parameters may be for the type checker only.
         holder = SimpleNamespace(__annotations__={name: Any if unannotated else parameter.annotation})
         try:
@@ -178,9 +174,7 @@ class _Signature:
     def bind(self, arguments: Json) -> tuple[list[Any], Json]:
         """Convert what the model sent to the annotated types, and add the context."""
         if hidden := self._hidden & arguments.keys():  # **kwargs would let them through
-            raise ToolError(
-                describe_problems([([key], "unexpected, so leave it out") for key in sorted(hidden)])
-            )
+            raise ToolError(describe_problems([([key], "unexpected, so leave it out") for key in sorted(hidden)]))
         try:
             # As JSON, so that even a strict model takes a string for a date.
             values = self._adapter.validate_json(to_bytes(arguments))

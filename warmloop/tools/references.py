@@ -40,9 +40,7 @@ class References:
         node: Any = self._labelled.get(base) if base else self._document
         for step in unquote(fragment).split("/")[1:]:
             try:
-                node = node[
-                    int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")
-                ]
+                node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
             except (LookupError, TypeError, ValueError):
                 return self._labelled.get(reference)
         return node

@@ -55,9 +55,7 @@ _WELL_FORMED: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(_BOUNDS, _is_number),
     **dict.fromkeys(_COUNTS, lambda value: _is_number(value) and value >= 0 and value % 1 == 0),
     **dict.fromkeys(_TEXTS, lambda value: isinstance(value, str)),
-    **dict.fromkeys(
-        ("uniqueItems", "deprecated", "readOnly", "writeOnly"), lambda value: type(value) is bool
-    ),
+    **dict.fromkeys(("uniqueItems", "deprecated", "readOnly", "writeOnly"), lambda value: type(value) is bool),
     **dict.fromkeys(("enum", "examples"), lambda value: isinstance(value, list)),
     **dict.fromkeys(("const", "default"), lambda value: True),
     **dict.fromkeys(HOLDS_ONE, lambda value: isinstance(value, (dict, bool, str))),
@@ -106,9 +104,7 @@ class _Walk:
         schema.pop("title", None)
         if schema.get("type") != "object":
             if "object" not in schema.get("type", "object"):
-                raise UnusableToolError(
-                    f"its input schema has the type {schema['type']}, and must be an object"
-                )
+                raise UnusableToolError(f"its input schema has the type {schema['type']}, and must be an object")
             self._note("", "set the type to object")
             schema = {"type": "object", **schema} | {"type": "object"}
         # Only what is referred to is kept: some servers send all their definitions with every tool.
@@ -191,9 +187,7 @@ class _Walk:
         if keyword in HOLDS_ONE:
             return self._schema(value, name or keyword)
         if keyword in HOLDS_LIST:
-            return [
-                self._schema(each, name or keyword) for each in (value if type(value) is list else [value])
-            ]
+            return [self._schema(each, name or keyword) for each in (value if type(value) is list else [value])]
         if keyword == "required":
             return list(dict.fromkeys(value))
         if keyword == "dependentRequired":

@@ -50,9 +50,7 @@ def fit_root(schema: Json) -> tuple[Json, dict[str, str], list[str]]:
     wire = schema
     if combined := [keyword for keyword in (*COMBINATORS, "$ref") if keyword in schema]:
         shape = _Merge(schema).shape(schema, ())
-        wire = {
-            key: value for key, value in schema.items() if key not in (*combined, "unevaluatedProperties")
-        }
+        wire = {key: value for key, value in schema.items() if key not in (*combined, "unevaluatedProperties")}
         wire["properties"] = {key: _any_of(variants) for key, variants in shape.properties.items()}
         wire |= {"required": list(shape.required)} if shape.required else {}
         notes = list(shape.notes)
@@ -156,9 +154,7 @@ def _rename(schema: Json, aliases: dict[str, str]) -> Json:
     for key, inner in schema["properties"].items():
         # Descriptions use the original name, and an alias may have lost its meaning.
         explained = key in aliases and isinstance(inner, dict)
-        wire["properties"][aliases.get(key, key)] = (
-            add_note(inner, f"Stands for {key}") if explained else inner
-        )
+        wire["properties"][aliases.get(key, key)] = add_note(inner, f"Stands for {key}") if explained else inner
     if "required" in wire:
         wire["required"] = list(dict.fromkeys(aliases.get(key, key) for key in wire["required"]))
     return wire

@@ -80,9 +80,7 @@ class Sandbox:
             with anyio.CancelScope(shield=True):
                 await stack.aclose()
 
-    async def run(
-        self, code: str, tools: Collection[str], call: Callable[[str, Json], Awaitable[Any]]
-    ) -> Content:
+    async def run(self, code: str, tools: Collection[str], call: Callable[[str, Json], Awaitable[Any]]) -> Content:
         """Run a script in which `tools` are functions, and `call_tool` takes any name.
 
         `call` returns plain JSON or raises `ToolError`. Any other exception is a fault of the host: it ends
@@ -122,9 +120,7 @@ class Sandbox:
 class _Script:
     """One run: its output so far, its calls, and why it was stopped."""
 
-    def __init__(
-        self, limits: CodeLimits, call: Callable[[str, Json], Awaitable[Any]], group: TaskGroup
-    ) -> None:
+    def __init__(self, limits: CodeLimits, call: Callable[[str, Json], Awaitable[Any]], group: TaskGroup) -> None:
         self._limits = limits
         self._call = call
         self._group = group
@@ -139,9 +135,7 @@ class _Script:
         from pydantic_monty import MontyError, MontyRuntimeError, MontySyntaxError
 
         code = code.encode(errors="replace").decode()
-        names: Json = {
-            n: partial(self._call_function, n) for n in set(re.findall(r"\w+", code)) if n in tools
-        }
+        names: Json = {n: partial(self._call_function, n) for n in set(re.findall(r"\w+", code)) if n in tools}
         names["call_tool"] = self._call_by_name
         try:
             async with session:

@@ -23,9 +23,7 @@ HOLDS_ONE = frozenset(
 )
 HOLDS_LIST = frozenset({*COMBINATORS, "prefixItems"})
 HOLDS_MAP = frozenset({"properties", "patternProperties", "dependentSchemas"})
-ANNOTATIONS = frozenset(
-    {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
-)
+ANNOTATIONS = frozenset({"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"})
 
 FOREIGN_PATTERN = "x-pattern"
 """Holds a `pattern` whose syntax the API might refuse. The model still reads it, and we still check it."""

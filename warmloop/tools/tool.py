@@ -66,6 +66,8 @@ class Tool:
     strict: bool = False
     """Have the API constrain the arguments to the schema, while the tool is in the prefix."""
     input_examples: Sequence[Json] = field(default=(), repr=False)
+    allowed_callers: Sequence[str] = ()
+    """For the API's programmatic tool calling, such as `["direct", "code_execution_20260120"]`."""
     third_party: bool = False
     """It came from an MCP server, not from the application, and so needs an allow rule."""
 
@@ -108,4 +110,7 @@ class Tool:
     @cached_property
     def wire(self) -> WireTool:
         """The tool as the API will take it. Raises `UnusableToolError` if it can't be mended."""
-        return WireTool(self.wire_name, self.description, self.input_schema, self.input_examples)
+        wire = WireTool(self.wire_name, self.description, self.input_schema, self.input_examples)
+        if self.allowed_callers:
+            wire.definition["allowed_callers"] = list(self.allowed_callers)
+        return wire

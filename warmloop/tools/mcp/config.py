@@ -154,9 +154,7 @@ class _Entry:
             return {}
         try:
             with self._path(name).open(encoding="utf-8-sig") as stream:
-                return {
-                    key: value for key, value in dotenv_values(stream=stream).items() if value is not None
-                }
+                return {key: value for key, value in dotenv_values(stream=stream).items() if value is not None}
         except (OSError, UnicodeDecodeError) as error:
             reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
             raise self._error(f'its "envFile" can\'t be read: {reason}') from None

@@ -37,9 +37,7 @@ class Connections:
             for upstream in self._unlisted():
                 if everything:
                     # Its own timeout then comes first, and leaves the cause in `failures`.
-                    tasks.start_soon(
-                        upstream.listed, upstream.server.connect_timeout + PATIENCE_SECONDS, context
-                    )
+                    tasks.start_soon(upstream.listed, upstream.server.connect_timeout + PATIENCE_SECONDS, context)
                 elif upstream.server.always_load:
                     tasks.start_soon(upstream.listed, PATIENCE_SECONDS, context)
 

@@ -84,9 +84,7 @@ class Link:
                 self.tried.set()
                 await session.channel.closed.wait()
                 raise ServerError("the connection closed")
-        raise ServerError(
-            session.explain(ServerError(f"it gave no answer in {self._server.connect_timeout:g} s"))
-        )
+        raise ServerError(session.explain(ServerError(f"it gave no answer in {self._server.connect_timeout:g} s")))
 
     async def _follow_changes(self, session: Session, publish: Callable[[Link, Listing], None]) -> None:
         while True:
@@ -98,9 +96,7 @@ class Link:
                     publish(self, await session.list_tools())
             except (ServerError, TimeoutError, ValueError) as error:
                 # Calls may still work, so the connection and the old list stay.
-                log.info(
-                    "MCP server %r keeps its old tool list: %s", self._server.name, session.explain(error)
-                )
+                log.info("MCP server %r keeps its old tool list: %s", self._server.name, session.explain(error))
                 session.changed.set()
                 pause = RELIST_RETRY_SECONDS
             self._relisting = None

@@ -36,9 +36,7 @@ class Listing:
 class ListedTools:
     """One server's part of the catalog. A tool that didn't change stays the same object."""
 
-    def __init__(
-        self, server: McpServer, catalog: Catalog, call: Callable[[str, Json], Awaitable[Content]]
-    ) -> None:
+    def __init__(self, server: McpServer, catalog: Catalog, call: Callable[[str, Json], Awaitable[Content]]) -> None:
         self._server, self._catalog, self._call = server, catalog, call
         self._by_name: dict[str, tuple[Json, Tool]] = {}
         self.listing: Listing | None = None

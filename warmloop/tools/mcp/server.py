@@ -65,9 +65,7 @@ class McpServer:
         if bool(self.command) == bool(self.url):
             return 'give it either a "command" or a "url"'
         if self.transport not in ((None, "stdio") if self.command else (None, "http", "sse")):
-            return (
-                f"the transport {self.transport!r} does not go with a {'command' if self.command else 'url'}"
-            )
+            return f"the transport {self.transport!r} does not go with a {'command' if self.command else 'url'}"
         if isinstance(self.args, str):
             return '"args" must be a list of strings, not one string'
         if self.url and not _is_http(self.url):

@@ -178,9 +178,7 @@ class Session:
                 raise ToolError(f"MCP server {self._server.name!r}: {self.explain(error)}") from error
         content = await anyio.to_thread.run_sync(to_content, seen.result)
         if content.is_error:
-            return Content(
-                [b | {"text": self._secrets.hide(b["text"])} for b in content.blocks], is_error=True
-            )
+            return Content([b | {"text": self._secrets.hide(b["text"])} for b in content.blocks], is_error=True)
         return content
 
     def _call_failure(self, error: MCPError, seen: Exchange) -> str:

@@ -78,9 +78,7 @@ class Index:
         if self._ranker:
             scores = np.asarray(self._ranker(query, self._tools), np.float32)
             if scores.shape != (len(self._tools),):
-                raise ConfigError(
-                    f"The ranker must return one score for each of the {len(self._tools)} tools."
-                )
+                raise ConfigError(f"The ranker must return one score for each of the {len(self._tools)} tools.")
             return scores, lambda row: True
 
         parsed = parse(query, self._keywords.vocabulary)

@@ -54,9 +54,7 @@ class Meaning:
             [vector] = self._embeddings.embed([without_locations(query)])
             return self._matrix @ np.frombuffer(vector, np.float32)
         except Exception as error:  # its text may quote the query
-            log.warning(
-                "The embedder failed with %s, so this search used keywords alone.", type(error).__name__
-            )
+            log.warning("The embedder failed with %s, so this search used keywords alone.", type(error).__name__)
             return None
 
     def _stack(self) -> Scores:

@@ -22,9 +22,7 @@ class MiniLM:
 
     def __init__(self) -> None:
         if not all(map(find_spec, ("huggingface_hub", "onnxruntime", "tokenizers"))):
-            raise ConfigError(
-                'Semantic search needs the `semantic` extra. In a clone, run: pip install ".[semantic]"'
-            )
+            raise ConfigError('Semantic search needs the `semantic` extra. In a clone, run: pip install ".[semantic]"')
 
     def embed(self, texts: Sequence[str], /) -> ArrayLike:
         """Return one vector for each text."""

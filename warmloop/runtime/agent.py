@@ -1,0 +1,251 @@
+"""The public face of the runtime. One agent serves many conversations at once, and holds the state of none."""
+
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
+from types import TracebackType
+from typing import Any, Generic, Self, TypeAlias, Unpack, overload
+
+import anyio
+from anyio.streams.memory import MemoryObjectReceiveStream
+from typing_extensions import TypedDict
+
+from warmloop.conversation.blocks import sendable, text_block
+from warmloop.conversation.encoding import Json, plain_copy
+from warmloop.conversation.entries import Prompt
+from warmloop.conversation.errors import ConversationError, WarmloopError
+from warmloop.conversation.events import Event, RunFinished
+from warmloop.conversation.log import Conversation
+from warmloop.conversation.result import OutputT, Result
+from warmloop.conversation.usage import Bill
+from warmloop.policies.permissions import read_rules
+from warmloop.runtime import blocking, warmth
+from warmloop.runtime.compaction import compact_now
+from warmloop.runtime.loop import drive
+from warmloop.runtime.output import Output
+from warmloop.runtime.run import Run
+from warmloop.runtime.session import Session, background_tasks, open_session
+from warmloop.runtime.settings import Settings
+from warmloop.runtime.store import Store
+from warmloop.runtime.turn import prepare_prefix
+from warmloop.tools.tool import ContextT
+
+UserInput: TypeAlias = str | Sequence[Json] | None
+Listener: TypeAlias = Callable[[Event], None]
+
+_running: dict[Conversation, object] = {}
+
+
+class RunOptions(TypedDict, Generic[ContextT], total=False):
+    context: ContextT
+    """For tools, hooks and per-user headers. The model never sees it."""
+    background: str
+    """Text that changes from run to run, such as the date. It goes before the prompt, after the prefix."""
+    approvals: Mapping[str, bool | str]
+    """For each waiting call's id: `True`, `False`, or the reason for a refusal."""
+    only_tools: Sequence[str]
+    """Rules that narrow this run's tools. They never widen what the agent allows."""
+    extra_headers: Mapping[str, str]
+    store: Store
+
+
+@dataclass(eq=False)
+class EventStream(Generic[OutputT]):
+    """A run's events. Leaving the `async with` block before the last one cancels the run."""
+
+    conversation: Conversation
+    _events: MemoryObjectReceiveStream[Event | Exception]
+    _result: Result[OutputT] | None = None
+
+    @property
+    def result(self) -> Result[OutputT]:
+        if self._result is None:
+            raise RuntimeError("there is no result until the last event has been read")
+        return self._result
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        event = await anext(self._events)
+        if isinstance(event, Exception):
+            raise event
+        if isinstance(event, RunFinished):
+            self._result = event.result
+        return event
+
+
+class Agent(Settings[ContextT]):
+    """A model with tools. Every argument has a default; see `Settings`.
+
+    Within `async with agent`, runs share their connections. Outside it, each opens and closes its own.
+    """
+
+    _session: Session | None = None
+    _opened: AsyncExitStack | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._opened:
+            raise WarmloopError("the agent is open already")
+        self._opened = stack = AsyncExitStack()
+        try:
+            self._session = await stack.enter_async_context(open_session(self))
+        except BaseException:
+            self._opened = None
+            raise
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool | None:
+        stack, self._opened, self._session = self._opened, None, None
+        return await stack.__aexit__(kind, error, traceback) if stack else None
+
+    @overload
+    async def run(
+        self,
+        prompt: UserInput = None,
+        conversation: Conversation | None = None,
+        **options: Unpack[RunOptions[ContextT]],
+    ) -> Result[None]: ...
+    @overload
+    async def run(
+        self,
+        prompt: UserInput = None,
+        conversation: Conversation | None = None,
+        *,
+        output: type[OutputT],
+        **options: Unpack[RunOptions[ContextT]],
+    ) -> Result[OutputT]: ...
+    async def run(
+        self,
+        prompt: UserInput = None,
+        conversation: Conversation | None = None,
+        *,
+        output: type[Any] | None = None,
+        **options: Unpack[RunOptions[ContextT]],
+    ) -> Result[Any]:
+        """Run until the model has answered. With no prompt, go on from wherever the conversation stopped."""
+        return await self._drive(self._session, prompt, conversation or Conversation(), output, options)
+
+    @asynccontextmanager
+    async def stream(
+        self,
+        prompt: UserInput = None,
+        conversation: Conversation | None = None,
+        *,
+        output: type[OutputT] | None = None,
+        **options: Unpack[RunOptions[ContextT]],
+    ) -> AsyncIterator[EventStream[OutputT]]:
+        """Like `run`, with its events as they happen. A fault is raised in its place among them."""
+        sender, receiver = anyio.create_memory_object_stream[Event | Exception](float("inf"))
+        events: EventStream[OutputT] = EventStream(conversation or Conversation(), receiver)
+
+        async def produce() -> None:
+            with sender:
+                try:
+                    await self._drive(self._session, prompt, events.conversation, output, options, sender.send_nowait)
+                except Exception as error:
+                    sender.send_nowait(error)
+
+        with sender, receiver:
+            async with background_tasks() as tasks:
+                tasks.start_soon(produce)
+                yield events
+
+    def run_sync(
+        self,
+        prompt: UserInput = None,
+        conversation: Conversation | None = None,
+        *,
+        output: type[OutputT] | None = None,
+        **options: Unpack[RunOptions[ContextT]],
+    ) -> Result[OutputT]:
+        """Like `run`, for code that isn't async. Servers stay connected until `close`, or the program's end."""
+        session = blocking.session_for(self)
+        return blocking.block_on(lambda: self._drive(session, prompt, conversation or Conversation(), output, options))
+
+    def close(self) -> None:
+        """Stop what `run_sync` has started."""
+        blocking.close(self)
+
+    async def compact(self, conversation: Conversation, **options: Unpack[RunOptions[ContextT]]) -> bool:
+        """Summarise the older part of a conversation now. Returns whether its context got shorter."""
+        async with self._running(self._session, conversation, options) as run:
+            return await compact_now(run)
+
+    async def warm(
+        self, conversation: Conversation | None = None, **options: Unpack[RunOptions[ContextT]]
+    ) -> Bill | None:
+        """Renew a conversation's cache, or with none, write the prefix ahead of traffic.
+
+        Returns what that cost, or `None` if the API has no way to do it for these settings.
+        """
+        async with self._running(self._session, conversation or Conversation(), options) as run:
+            if run.state.prefix is None:
+                run = run if conversation is None else replace(run, conversation=Conversation(), store=None)
+                await prepare_prefix(run)
+            return await warmth.refresh(run)
+
+    async def _drive(
+        self,
+        session: Session | None,
+        given: UserInput,
+        conversation: Conversation,
+        output: type[Any] | None,
+        options: RunOptions[Any],
+        listener: Listener | None = None,
+    ) -> Result[Any]:
+        prompt = None if given is None else Prompt(_content(given), options.get("background", ""))
+        async with self._running(session, conversation, options) as run:
+            run.listener, run.output = listener, None if output is None else Output(output)
+            result = await drive(run, prompt, options.get("approvals", {}))
+        # Only now is the conversation free, for a listener that starts the next run at once.
+        run.emit(RunFinished(result))
+        return result
+
+    @asynccontextmanager
+    async def _running(
+        self, session: Session | None, conversation: Conversation, options: RunOptions[Any]
+    ) -> AsyncIterator[Run]:
+        if unknown := options.keys() - RunOptions.__annotations__.keys():
+            raise TypeError(f"a run takes no argument named {min(unknown)!r}")
+        only = options.get("only_tools")
+        with _claim(conversation):
+            async with AsyncExitStack() as stack:
+                run = Run(
+                    session=session or await stack.enter_async_context(open_session(self)),
+                    conversation=conversation,
+                    permissions=replace(self.permissions, only=None if only is None else read_rules(only)),
+                    context=options.get("context"),
+                    headers=options.get("extra_headers", {}),
+                    store=options.get("store"),
+                )
+                stack.push_async_callback(run.save)  # a cancellation may have come between a record and its save
+                yield run
+
+
+@contextmanager
+def _claim(conversation: Conversation) -> Iterator[None]:
+    """Keep other runs off a conversation, and attach it to any fault of this one."""
+    token = object()
+    if _running.setdefault(conversation, token) is not token:
+        raise ConversationError("another run of this conversation is under way")
+    try:
+        yield
+    except WarmloopError as error:
+        error.conversation = conversation
+        raise
+    finally:
+        del _running[conversation]
+
+
+def _content(given: str | Sequence[Json]) -> tuple[Json, ...]:
+    blocks = [text_block(given)] if isinstance(given, str) else given
+    try:
+        content = sendable(plain_copy([text_block(each) if isinstance(each, str) else each for each in blocks]))
+    except (TypeError, LookupError, AttributeError) as error:
+        raise ConversationError("a prompt is a string, or a list of content blocks as plain JSON") from error
+    if not content:
+        raise ConversationError("the prompt is empty")
+    return content

@@ -1,0 +1,101 @@
+"""One event loop in the background for all blocking calls, since an SDK client can't move between loops."""
+
+import atexit
+import os
+import threading
+import weakref
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import anyio
+from anyio.abc import TaskStatus
+from anyio.from_thread import start_blocking_portal
+
+from warmloop.runtime.session import Session, open_session
+from warmloop.runtime.settings import Settings
+
+T = TypeVar("T")
+
+
+class _Background:
+    """The loop, and the sessions that are open in it."""
+
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        self.portal = self._stack.enter_context(start_blocking_portal(name="warmloop"))
+        self.sessions: weakref.WeakKeyDictionary[Settings[Any], _Held] = weakref.WeakKeyDictionary()
+        atexit.register(self._stop, os.getpid())
+
+    def _stop(self, process: int) -> None:
+        if process == os.getpid():
+            self.portal.call(self.portal.stop, True)
+            self._stack.close()
+
+
+class _Held:
+    """A session that stays open until it is closed, its agent is collected, or the program ends."""
+
+    session: Session
+
+    def __init__(self, agent: Settings[Any], background: _Background) -> None:
+        self._closed = threading.Event()
+        holder, self.session = background.portal.start_task(self._hold, weakref.proxy(agent))
+        self._cancel = weakref.finalize(agent, holder.cancel)
+        self._cancel.atexit = False
+
+    async def _hold(self, settings: Settings[Any], *, task_status: TaskStatus[Session]) -> None:
+        try:
+            async with open_session(settings) as session:
+                task_status.started(session)
+                await anyio.sleep_forever()
+        finally:
+            self._closed.set()
+
+    def close(self) -> None:
+        self._cancel()
+        self._closed.wait()
+
+
+_backgrounds: dict[int, _Background] = {}
+_lock = threading.RLock()
+
+
+def _background() -> _Background:
+    """Each process has its own, because a forked child doesn't inherit the thread."""
+    with _lock:
+        if (process := os.getpid()) not in _backgrounds:
+            _backgrounds[process] = _Background()
+        return _backgrounds[process]
+
+
+def session_for(agent: Settings[Any]) -> Session:
+    with _lock:
+        background = _background()
+        if agent not in background.sessions:
+            background.sessions[agent] = _Held(agent, background)
+        return background.sessions[agent].session
+
+
+def close(agent: Settings[Any]) -> None:
+    if (background := _backgrounds.get(os.getpid())) and (held := background.sessions.pop(agent, None)):
+        held.close()
+
+
+def block_on(function: Callable[[], Awaitable[T]]) -> T:
+    """Wait for a result. Ctrl-C cancels the work, and is raised once the work has stopped."""
+    started, stopped = threading.Event(), threading.Event()
+
+    async def work() -> T:
+        started.set()
+        try:
+            return await function()
+        finally:
+            stopped.set()
+
+    future = _background().portal.start_task_soon(work)
+    try:
+        return future.result()
+    finally:
+        if future.cancel() and started.is_set():
+            stopped.wait()

@@ -1,0 +1,175 @@
+"""Answers the calls in a reply: neighbouring read-only ones together, and all others in the order given."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import groupby
+from typing import Any
+
+from warmloop.conversation.blocks import SERVER_SEARCH, is_from_container, text_block, text_of
+from warmloop.conversation.encoding import Json
+from warmloop.conversation.entries import Answer, Start
+from warmloop.conversation.events import CallFinished, CallStarted
+from warmloop.conversation.result import ToolCall
+from warmloop.conversation.state import Call
+from warmloop.runtime import builtin, discovery, gate, results
+from warmloop.runtime.gate import Cleared, Outcome, Waiting
+from warmloop.runtime.results import failure
+from warmloop.runtime.run import Run
+from warmloop.runtime.script import run_script
+from warmloop.runtime.session import task_group
+from warmloop.tools import sandbox
+from warmloop.tools.tool import Tool, ToolError
+from warmloop.tools.wire import InvalidArgumentsError, WireTool
+
+_SEARCH, _CALL, _READ, _CODE = "search_tools", "call_tool", "read_result", "run_code"
+_UNKNOWN_OUTCOME = "This call was interrupted, and its outcome is unknown. Check before you repeat it."
+
+
+@dataclass(frozen=True, slots=True)
+class _Job:
+    logged: Call
+    call: ToolCall
+    tool: Tool | None
+    refusal: str | None = None
+
+    @property
+    def is_read_only(self) -> bool:
+        return self.tool.read_only if self.tool else self.call.tool != _CODE
+
+
+async def answer_calls(run: Run) -> None:
+    """Answer pending calls, as far as the first that awaits approval."""
+    jobs = [await _resolve(run, call) for call in run.state.pending]
+    blocked = may_race = False
+    for batch in _batches(jobs):
+        runnable: list[tuple[_Job, Cleared | None]] = []
+        held_up = blocked
+        for job in batch:
+            verdict = await _admit(run, job, may_race)
+            if isinstance(verdict, Waiting):
+                blocked = True
+            elif held_up:
+                continue  # looked at only so that the user gets every question at once
+            elif isinstance(verdict, Outcome):
+                _finish(run, job, verdict)
+                await run.save()
+            else:
+                runnable.append((job, verdict))
+        if len(runnable) == 1:
+            may_race |= await _perform(run, *runnable[0])
+        elif runnable:
+            async with task_group() as tasks:
+                for job, cleared in runnable:
+                    tasks.start_soon(_perform, run, job, cleared)
+
+
+def abandon_calls(run: Run) -> None:
+    """A new prompt takes the place of whatever was still to be done."""
+    for logged in run.state.pending:
+        name, arguments = _unwrap(logged.block)
+        call = ToolCall(logged.id, found.tool if (found := run.state.known.get(name)) else name, arguments)
+        why = "The user refused this call." if logged.request else "This call was not run, as the user spoke first."
+        outcome = Outcome(call, failure(_UNKNOWN_OUTCOME if logged.started else why))
+        _finish(run, _Job(logged, call, None), outcome)
+
+
+def _batches(jobs: list[_Job]) -> list[list[_Job]]:
+    batches: list[list[_Job]] = []
+    for read_only, neighbours in groupby(jobs, lambda job: job.is_read_only):
+        together = list(neighbours)
+        batches += [together] if read_only else [[job] for job in together]
+    return batches
+
+
+async def _resolve(run: Run, logged: Call) -> _Job:
+    name, arguments = _unwrap(logged.block)
+    is_builtin = name in (_SEARCH, _CALL, _READ) or (name == _CODE and run.session.sandbox is not None)
+    tool = None if is_builtin else await gate.find_tool(run, name)
+    refusal = None
+    if logged.started and not (tool and (tool.idempotent or tool.read_only)):
+        refusal = _UNKNOWN_OUTCOME
+    elif not logged.is_whole:
+        refusal = "This call was not run, because its input was cut off or was not valid JSON. Send it again."
+    elif run.state.reply and run.state.reply.stop_reason == "schema_enforcement_failed":
+        refusal = "This call was not run, because its reply didn't fit the schemas. Send it again."
+    elif name == _CALL:
+        refusal = 'Give the tool\'s name and its arguments, as in {"name": "a_tool", "arguments": {"key": 1}}.'
+    elif not (tool or is_builtin):
+        refusal = f"No tool named {name[:200]!r} is available.{discovery.advice(run)}"
+    return _Job(logged, ToolCall(logged.id, tool.id if tool else name, arguments), tool, refusal)
+
+
+def _unwrap(block: Json) -> tuple[str, Json]:
+    """The name and arguments that the model meant, with the unambiguous slips in `call_tool` put right."""
+    name, given = block["name"], block["input"]
+    if name.startswith(SERVER_SEARCH) and name in builtin.RESERVED_NAMES:
+        # A gateway has turned the API's search into an ordinary tool.
+        return _SEARCH, {"query": given.get("query") or given.get("pattern", ""), "regex": "pattern" in given}
+    if name != _CALL:
+        return name, given
+    arguments: Any = given.get("arguments", {key: value for key, value in given.items() if key != "name"})
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments or "{}")
+    if "name" not in given and isinstance(arguments, dict) and arguments.keys() == {"name", "arguments"}:
+        given, arguments = arguments, arguments["arguments"]
+    if isinstance(given.get("name"), str) and isinstance(arguments, dict | None):
+        return given["name"], arguments or {}
+    return _CALL, given
+
+
+async def _admit(run: Run, job: _Job, may_race: bool) -> Cleared | Waiting | Outcome | None:
+    """`None` admits a call to one of the runtime's own tools."""
+    if job.refusal:
+        return Outcome(job.call, failure(job.refusal))
+    if may_race and not job.is_read_only:
+        return Outcome(job.call, failure("This call was not run, because one before it may still be running."))
+    return await gate.clear(run, job.tool, job.call, job.logged) if job.tool else None
+
+
+async def _perform(run: Run, job: _Job, cleared: Cleared | None) -> bool:
+    """Run a call and log its answer. Returns whether it may still be running."""
+    if cleared:
+        outcome = await gate.execute(run, cleared)
+    else:
+        try:
+            arguments = _builtin(job.call.tool).check(job.call.arguments)
+            if job.call.tool == _SEARCH:
+                await discovery.search(run, job.call.id, arguments)
+                return False
+            outcome = await _use_builtin(run, job.call, arguments)
+        except (ToolError, InvalidArgumentsError) as error:
+            outcome = gate.failed(job.call, error, "The call failed")
+    _finish(run, job, outcome)
+    await run.save()
+    return outcome.may_be_running
+
+
+@cache
+def _builtin(name: str) -> WireTool:
+    definition = {_SEARCH: builtin.SEARCH_TOOLS, _READ: builtin.READ_RESULT, _CODE: sandbox.DEFINITION}[name]
+    return WireTool(name, "", definition["input_schema"])
+
+
+async def _use_builtin(run: Run, call: ToolCall, arguments: Json) -> Outcome:
+    if call.tool == _CODE:
+        await run.append(Start(call.id, call.tool, arguments))
+    run.emit(CallStarted(call))
+    if call.tool == _CODE:
+        return Outcome(call, results.as_content(await run_script(run, call.id, arguments["code"])))
+    page = results.read_result(run.state.oversized, arguments, run.settings.max_result_tokens)
+    return Outcome(call, results.as_content(page))
+
+
+def _finish(run: Run, job: _Job, outcome: Outcome) -> None:
+    call, content = outcome.call, outcome.content
+    if is_from_container(job.logged.block):
+        answer = Answer(call.id, (text_block(text_of(content.blocks) or "null"),), content.is_error)
+    else:
+        answer = results.answer(call.id, content, run.settings.max_result_tokens)
+        if job.tool and isinstance(outcome.exception, InvalidArgumentsError):
+            answer = replace(answer, found=tuple(discovery.unseen(run, [job.tool], quotes_count=True)))
+    run.record(answer)
+    run.emit(CallFinished(call, answer.content, answer.is_error, outcome.exception))

@@ -1,0 +1,160 @@
+"""Every tool call passes here under the tool's real name, whether it came directly, wrapped or from a script.
+
+The order is fixed: deny rules, before-hook, validation, allow rules or approval of these exact arguments, the
+tool with its timeout, after-hook. Whatever goes wrong on the way closes the gate.
+"""
+
+import inspect
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import anyio
+import anyio.to_thread
+
+from warmloop.conversation.encoding import Json, plain_copy
+from warmloop.conversation.entries import ApprovalRequest, Decision, Start
+from warmloop.conversation.events import CallStarted
+from warmloop.conversation.result import ToolCall
+from warmloop.conversation.state import Call
+from warmloop.runtime.results import as_content, failure
+from warmloop.runtime.run import Run
+from warmloop.telemetry.logs import get_logger
+from warmloop.tools.tool import CallContext, Content, Tool, ToolError, running_call
+from warmloop.tools.wire import InvalidArgumentsError
+
+log = get_logger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Cleared:
+    tool: Tool
+    call: ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    """The call needs approval, and there is nobody here to ask."""
+
+    call: ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    call: ToolCall
+    content: Content
+    exception: Exception | None = None
+    value: Any = None
+    """What the tool returned, for a script."""
+    may_be_running: bool = False
+
+
+async def find_tool(run: Run, name: str) -> Tool | None:
+    """The tool that the model means by a name, unless it is gone or denied."""
+    session = run.session
+    tool_id = found.tool if (found := run.state.known.get(name)) else name
+    if not session.catalog.get(tool_id):
+        await session.connections.settled(context=run.context)
+    tool = session.catalog.get(tool_id)
+    return tool if tool and not run.permissions.denies(tool) and session.definition(tool) else None
+
+
+async def clear(run: Run, tool: Tool, call: ToolCall, logged: Call | None) -> Cleared | Waiting | Outcome:
+    """Decide whether a call may run. `logged` holds any earlier decision on it."""
+    try:
+        arguments = deepcopy(call.arguments)
+        if hook := run.settings.before_call:
+            changed = await _awaited(hook, replace(call, arguments=arguments), run.context)
+            arguments = arguments if changed is None else changed
+        call = replace(call, arguments=plain_copy(tool.wire.check(arguments)))
+        if (decision := _earlier_decision(call, logged)) is None and not _needs_approval(run, tool, call):
+            return Cleared(tool, call)
+        if decision is None and (approve := run.settings.approve):
+            decision = decided(call.id, await _awaited(approve, deepcopy(call), run.context))
+    except Exception as error:
+        return failed(call, error, "The call was not run, because a check on it failed")
+
+    if logged is None or logged.request != _request(call):
+        await run.append(_request(call))
+    if decision is None:
+        return Waiting(call)
+    if logged is None or logged.decision is not decision:
+        await run.append(decision)
+    if decision.approved:
+        return Cleared(tool, call)
+    return Outcome(call, failure(f"The user refused this call. {decision.reason}".strip()))
+
+
+def decided(call_id: str, verdict: object) -> Decision:
+    """Only `True` approves, so the reason for a refusal can't be taken for consent."""
+    return Decision(call_id, verdict is True, verdict if isinstance(verdict, str) else "")
+
+
+def _request(call: ToolCall) -> ApprovalRequest:
+    return ApprovalRequest(call.id, call.tool, call.arguments)
+
+
+def _earlier_decision(call: ToolCall, logged: Call | None) -> Decision | None:
+    if logged is None or logged.decision is None:
+        return None
+    return logged.decision if not logged.decision.approved or logged.request == _request(call) else None
+
+
+def _needs_approval(run: Run, tool: Tool, call: ToolCall) -> bool:
+    if not run.permissions.allows(tool):
+        return True
+    asks = tool.needs_approval
+    return bool(asks(deepcopy(call.arguments)) if callable(asks) else asks)
+
+
+async def execute(run: Run, cleared: Cleared) -> Outcome:
+    tool, call = cleared.tool, cleared.call
+    await run.append(Start(call.id, call.tool, call.arguments))
+    run.emit(CallStarted(call))
+    outcome = await _invoke(run, tool, call)
+    if hook := run.settings.after_call:
+        try:
+            if (changed := await _awaited(hook, deepcopy(call), outcome.content, run.context)) is not None:
+                return replace(outcome, content=as_content(changed), value=changed)
+        except Exception as error:
+            withheld = failed(call, error, "The call was made, but its result is withheld, as a check on it failed")
+            return replace(withheld, may_be_running=outcome.may_be_running)
+    return outcome
+
+
+async def _invoke(run: Run, tool: Tool, call: ToolCall) -> Outcome:
+    timeout = tool.timeout or run.settings.tool_timeout
+    token = running_call.set(CallContext(run.context, call.id, run.conversation.id))
+    try:
+        with anyio.move_on_after(timeout):
+            value = await _call_handler(tool.handler, deepcopy(call.arguments))
+            return Outcome(call, as_content(value), value=value)
+    except (Exception, SystemExit) as error:
+        fault = error if isinstance(error, Exception) else RuntimeError(f"the tool called exit({error.code!r})")
+        return failed(call, fault, "The tool failed")
+    finally:
+        running_call.reset(token)
+    message = f"The call timed out after {timeout:g} seconds. Its outcome is unknown."
+    return Outcome(call, failure(message), TimeoutError(message), may_be_running=not tool.read_only)
+
+
+async def _call_handler(handler: Callable[[Json], Any], arguments: Json) -> Any:
+    if inspect.iscoroutinefunction(handler):
+        return await handler(arguments)
+    # A thread can't be stopped, so a timeout leaves it behind. Its own limiter keeps it from starving others.
+    value = await anyio.to_thread.run_sync(handler, arguments, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
+    return await value if inspect.isawaitable(value) else value
+
+
+async def _awaited(function: Callable[..., Any], *arguments: object) -> Any:
+    value = function(*arguments)
+    return await value if inspect.isawaitable(value) else value
+
+
+def failed(call: ToolCall, error: Exception, what: str) -> Outcome:
+    """The text of an exception may hold secrets, so the model sees it only where it was written for the model."""
+    if isinstance(error, ToolError | InvalidArgumentsError):
+        return Outcome(call, failure(str(error).strip() or f"{what}."), error)
+    log.warning("A call to %r raised %s.", call.tool, type(error).__name__)
+    return Outcome(call, failure(f"{what} with {type(error).__name__}."), error)

@@ -1,0 +1,104 @@
+"""The one loop, for the library, the command line and the worker alike.
+
+It takes each next step from the log and keeps nothing else, so to resume a conversation is just to run it.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import anyio
+
+from warmloop.conversation.blocks import text_of
+from warmloop.conversation.entries import Note, Prompt
+from warmloop.conversation.errors import ConversationError
+from warmloop.conversation.result import Result, Status, ToolCall
+from warmloop.runtime import output
+from warmloop.runtime.calls import abandon_calls, answer_calls
+from warmloop.runtime.compaction import compact_now
+from warmloop.runtime.gate import decided
+from warmloop.runtime.run import Run
+from warmloop.runtime.turn import take_turn
+from warmloop.runtime.warmth import kept_warm
+
+_ENDINGS: dict[str | None, Status] = {
+    "end_turn": "completed",
+    "stop_sequence": "completed",
+    "max_tokens": "max_tokens",
+    "model_context_window_exceeded": "context_window_exceeded",
+    "server_timeout": "server_timeout",
+    "refusal": "refusal",
+    "schema_enforcement_failed": "invalid_output",
+}
+
+
+async def drive(run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str]) -> Result[Any]:
+    reply_before = run.state.reply if prompt else None
+    await _take_input(run, prompt, approvals)
+    status: Status = "max_seconds"
+    with anyio.move_on_after(run.settings.max_seconds):
+        status = await _loop(run)
+    return _result(run, status, has_spoken=run.state.reply is not reply_before)
+
+
+async def _loop(run: Run) -> Status:
+    state, settings = run.state, run.settings
+    started = settings.clock()
+    while True:
+        if state.pending:
+            async with kept_warm(run):
+                await answer_calls(run)
+            if state.pending:
+                return "approval_required"
+        if not state.needs_reply and (status := await _ending(run)):
+            return status
+        if limit := settings.limits.reached(run.turns, run.spent, settings.clock() - started):
+            return limit
+        await take_turn(run)
+
+
+async def _take_input(run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str]) -> None:
+    state = run.state
+    if prompt and approvals:
+        raise ConversationError("give a prompt or approvals, not both: a new prompt refuses the waiting calls")
+    if prompt is None and state.prompt is None:
+        raise ConversationError("the conversation is empty, so the run needs a prompt")
+    if unknown := approvals.keys() - {call.id for call in _awaiting_approval(run)}:
+        raise ConversationError(f"no call awaits approval under the id {min(unknown)!r}")
+    for call_id, verdict in approvals.items():
+        run.record(decided(call_id, verdict))
+    if prompt:
+        abandon_calls(run)
+        run.record(prompt)
+    await run.save()
+
+
+async def _ending(run: Run) -> Status | None:
+    """The model has stopped. That ends the run, unless there is something to tell it."""
+    reply = run.state.reply
+    assert reply
+    status = _ENDINGS.get(reply.stop_reason, "incomplete")
+    if status == "context_window_exceeded" and run.settings.compaction and await compact_now(run, overflowed=True):
+        await run.append(Note("Your reply was cut off when the context filled. There is room now, so go on."))
+        return None
+    if run.output and status in ("completed", "invalid_output"):
+        if (correction := run.output.read(text_of(reply.blocks, ""))) is None:
+            return "completed"
+        if run.output.failures >= output.ATTEMPTS:
+            return "invalid_output"
+        await run.append(Note(correction))
+        return None
+    return status
+
+
+def _awaiting_approval(run: Run) -> tuple[ToolCall, ...]:
+    requests = (call.request for call in run.state.pending if not (call.decision or call.started))
+    return tuple(ToolCall(each.call_id, each.tool, each.arguments) for each in requests if each)
+
+
+def _result(run: Run, status: Status, has_spoken: bool) -> Result[Any]:
+    reply = run.state.reply if has_spoken else None
+    text = text_of(reply.blocks, "") if reply else ""
+    if reply and status == "refusal":
+        text = (reply.message.get("stop_details") or {}).get("explanation") or ""
+    value = run.output.value if run.output and status == "completed" else None
+    return Result(status, text, run.usage, run.cost, run.conversation, _awaiting_approval(run), value)

@@ -1,0 +1,42 @@
+"""A typed answer. It is always validated here, whether or not the API constrained it."""
+
+import re
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from warmloop.conversation.encoding import Json, to_text
+from warmloop.conversation.errors import ConfigError
+from warmloop.tools.arguments import describe_problems
+from warmloop.tools.strict import mark_strict
+
+ATTEMPTS = 3
+_FENCED = re.compile(r"```(?:json)?\s*\n(.*)\n\s*```", re.DOTALL)
+
+
+class Output:
+    def __init__(self, kind: type[Any]) -> None:
+        try:
+            self._adapter = TypeAdapter(kind)
+            schema = self._adapter.json_schema()
+        except PydanticUserError as error:
+            raise ConfigError(f"the output type {kind!r} has no JSON schema: {error.message}") from error
+        self.format: Json | None = None
+        """For `output_config`, unless the API's grammar can't express the type."""
+        [constrained] = mark_strict([{"input_schema": schema}])
+        if constrained.get("strict") and schema.get("type") == "object":
+            self.format = {"type": "json_schema", "schema": constrained["input_schema"]}
+        self.instruction = f"Give your final answer as JSON alone, to this schema:\n{to_text(schema)}"
+        self.value: Any = None
+        self.failures = 0
+
+    def read(self, text: str) -> str | None:
+        """Take the value from the model's answer, or else say what the model should put right."""
+        fenced = None if text.lstrip().startswith(("{", "[", '"')) else _FENCED.search(text)
+        try:
+            self.value = self._adapter.validate_json(fenced[1] if fenced else text)
+        except ValidationError as error:
+            self.failures += 1
+            problems = describe_problems([(problem["loc"], problem["msg"]) for problem in error.errors()])
+            return f"That answer doesn't fit its schema. {problems}\nGive it again, as JSON alone."
+        return None

@@ -1,0 +1,229 @@
+"""A request is a pure function of the log, and extends the one before it unless the log holds a rewrite.
+
+Each block is encoded once, together with the punctuation before it, so a request costs one join however long the
+conversation is. Cache markers are spliced in at that point, and are never part of what is kept.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from weakref import WeakKeyDictionary
+
+from warmloop.conversation.blocks import (
+    THINKING,
+    block_tokens,
+    is_from_container,
+    is_server_search,
+    text_block,
+)
+from warmloop.conversation.encoding import BYTES_PER_TOKEN, Json, to_bytes, to_text
+from warmloop.conversation.entries import (
+    Answer,
+    Discovery,
+    Note,
+    Prefix,
+    Preload,
+    Prompt,
+    Reply,
+    Summary,
+    Ttl,
+)
+from warmloop.conversation.log import Conversation
+from warmloop.conversation.state import Item, Round, State
+from warmloop.policies.delivery import defers
+from warmloop.runtime.builtin import CALL_TOOL, SEARCH_TOOLS
+
+_MARKERS: dict[Ttl, bytes] = {
+    "5m": b',"cache_control":{"type":"ephemeral"}}',
+    "1h": b',"cache_control":{"type":"ephemeral","ttl":"1h"}}',
+}
+_SUMMARY = "This conversation began earlier. Here is your summary of it so far.\n\n<earlier>\n{}\n</earlier>"
+
+_renderings: "WeakKeyDictionary[Conversation, Rendering]" = WeakKeyDictionary()
+
+
+def render(conversation: Conversation) -> "Rendering":
+    """Bring the conversation's rendering up to date. Only a rewrite makes it start over."""
+    state = conversation.state
+    rendering = _renderings.get(conversation)
+    if rendering is None or rendering.rewrites != state.rewrites:
+        rendering = _renderings[conversation] = Rendering(state)
+    rendering.catch_up()
+    return rendering
+
+
+def deferred(definition: Json) -> bytes:
+    return to_bytes({**definition, "defer_loading": True})
+
+
+class Rendering:
+    def __init__(self, state: State) -> None:
+        if state.prefix is None:
+            raise ValueError("a log without a prefix has no rendering")
+        self.rewrites = state.rewrites
+        self.referenced: dict[str, bytes] = {}
+        """The deferred definitions that the messages refer to, by name, in the order of their discovery."""
+        self.sizes: list[int] = []
+        """The estimated tokens of each item of the context."""
+        self._state = state
+        self._prefix: Prefix = state.prefix
+        self._resident = {tool.get("name") for tool in self._prefix.tools}
+        self._tools = [to_bytes(tool) for tool in self._prefix.tools]
+        texts = (self._prefix.system, self._prefix.directory)
+        self._system = [to_bytes(text_block(text)) for text in texts if text.strip()]
+        self.prefix_tokens = round(sum(map(len, (*self._tools, *self._system))) / BYTES_PER_TOKEN)
+        self.tokens = self.prefix_tokens
+        """The estimated size of the whole request."""
+
+        self._blocks: list[bytes] = []
+        self._role = ""
+        self._tail = self._previous_tail = -1
+        self._container_calls: set[str] = set()
+        self._notes: list[Json] = []
+
+    def catch_up(self) -> None:
+        context = self._state.context
+        for index in range(len(self.sizes), len(context)):
+            before = self.tokens
+            self._add_item(context[index], stale=index < self._state.stale)
+            self.sizes.append(self.tokens - before)
+
+    def body(
+        self,
+        fields: Json,
+        ttl: Ttl | None,
+        *,
+        offered: Sequence[bytes] = (),
+        aside: str | None = None,
+        resend: bool = False,
+    ) -> bytes:
+        """The bytes of a request, with markers at the prefix, at the previous request's tail and at the tail.
+
+        `offered` are further deferred definitions, for the API's search. A side request has either `aside`, user
+        text that follows the context, or `resend`, which leaves out the reply to the last request.
+        """
+        tools, system = [*self._tools, *self.referenced.values(), *offered], self._system.copy()
+        blocks = self._blocks[: self._tail + 1] if resend else self._blocks.copy()
+        if ttl:
+            _mark(*((system, len(system) - 1) if system else (tools, self._last_resident())), ttl)
+            # Nothing will extend a request with an aside, so writing its tail to the cache would be a waste.
+            for index in {self._previous_tail} if aside else {self._previous_tail, self._tail}:
+                _mark(blocks, index, ttl)
+        if aside:
+            blocks.append(self._opening("user", self._role if blocks else "") + to_bytes(text_block(aside)))
+        parts = [to_bytes(self._fields(fields))[:-1]]
+        for key, values in ((b"tools", tools), (b"system", system)):
+            if values:
+                parts += (b',"', key, b'":[', b",".join(values), b"]")
+        return b"".join((*parts, b',"messages":[', *blocks, b"]}]}"))
+
+    def _fields(self, fields: Mapping[str, object]) -> Json:
+        merged: Json = {"model": self._prefix.model, **self._prefix.settings}
+        for key, value in fields.items():
+            merged[key] = {**merged[key], **value} if isinstance(value, dict) and key in merged else value
+        return merged
+
+    def _last_resident(self) -> int:
+        resident = (index for index, tool in enumerate(self._prefix.tools) if not tool.get("defer_loading"))
+        return max(resident, default=-1)
+
+    @staticmethod
+    def _opening(role: str, after: str) -> bytes:
+        if role == after:
+            return b","
+        return b'%s{"role":"%s","content":[' % (b"]}," if after else b"", role.encode())
+
+    def _add(self, role: str, blocks: Iterable[Json]) -> None:
+        for block in blocks:
+            encoded = to_bytes(block)
+            self._blocks.append(self._opening(role, self._role) + encoded)
+            self._role = role
+            if block.get("tool_use_id") in self._container_calls:
+                continue  # it goes to the container, and never into the prompt
+            has_media = b'"source":' in encoded
+            self.tokens += block_tokens(block) if has_media else round(len(encoded) / BYTES_PER_TOKEN)
+            if role == "user":
+                self._tail = len(self._blocks) - 1
+
+    def _add_item(self, item: Item, stale: bool) -> None:
+        match speech := item.speech:
+            case Prompt():
+                background = [text_block(speech.background)] if speech.background.strip() else []
+                self._add("user", [*background, *speech.content])
+            case Note():
+                self._add("user", [text_block(speech.text)])
+            case Summary():
+                self._add("user", [text_block(_SUMMARY.format(speech.text))])
+            case Preload():
+                self._add_search(speech.call_id, speech.found)
+                self._add("user", [text_block(speech.note)])
+            case Reply() if stale:
+                self._add_search(f"toolu_search_{item.position}", speech.found)
+                self._add_reply(filter(None, map(self._translated, speech.blocks)))
+            case Reply():
+                self._previous_tail = self._tail
+                self._refer_to(self._showable(speech.found))
+                self._add_reply(speech.blocks)
+            case Round():
+                self._add("user", [self._result(answer) for answer in speech.answers])
+                if not speech.exclusive:
+                    self._add("user", self._notes)
+                    self._notes = []
+
+    def _add_reply(self, blocks: Iterable[Json]) -> None:
+        blocks = list(blocks)
+        self._container_calls = {block["id"] for block in blocks if "id" in block and is_from_container(block)}
+        self._add("assistant", blocks)
+
+    def _translated(self, block: Json) -> Json | None:
+        """A block from before a rewrite, as it can be sent now."""
+        if block["type"] in THINKING or is_server_search(block):
+            return None
+        if block["type"] == "compaction" and "context_management" not in self._prefix.settings:
+            return text_block(_SUMMARY.format(block["content"]))
+        if block["type"] == "tool_use" and CALL_TOOL["name"] in self._resident:
+            name = block["name"]
+            if name in self._state.known and name not in self._resident and not is_from_container(block):
+                wrapped = {"name": name, "arguments": block["input"]}
+                return {"type": "tool_use", "id": block["id"], "name": CALL_TOOL["name"], "input": wrapped}
+        return block
+
+    def _add_search(self, call_id: str, found: tuple[Discovery, ...]) -> None:
+        if names := [each.name for each in self._showable(found)]:
+            call = {"type": "tool_use", "id": call_id, "name": SEARCH_TOOLS["name"]}
+            self._add("assistant", [{**call, "input": {"query": " ".join(names)}}])
+            self._add("user", [self._result(Answer(call_id, (), found=found))])
+
+    def _result(self, answer: Answer) -> Json:
+        content = list(answer.content if answer.shown is None else answer.shown)
+        found = self._showable(answer.found)
+        if found and defers(self._prefix.delivery) and not answer.is_error:
+            # A result holds references or text, never both.
+            self._notes += content
+            content = [{"type": "tool_reference", "tool_name": each.name} for each in found]
+            self._refer_to(found)
+        elif found:
+            content.append(text_block(self._as_text(found)))
+        elif not content:
+            names = [each.name for each in answer.found if each.name in self._resident]
+            content = [text_block(f"Already loaded: {', '.join(names)}" if names else "(nothing)")]
+        result: Json = {"type": "tool_result", "tool_use_id": answer.call_id, "content": content}
+        return result | {"is_error": True} if answer.is_error else result
+
+    def _showable(self, found: Iterable[Discovery]) -> list[Discovery]:
+        set_aside = self._state.set_aside
+        return [each for each in found if each.name not in self._resident and each.tool not in set_aside]
+
+    def _refer_to(self, found: Iterable[Discovery]) -> None:
+        for each in found:
+            encoded = self.referenced.setdefault(each.name, deferred(each.definition))
+            self.tokens += round(len(encoded) / BYTES_PER_TOKEN)
+
+    def _as_text(self, found: Iterable[Discovery]) -> str:
+        lines = [to_text(each.definition) for each in found]
+        if CALL_TOOL["name"] in self._resident:
+            lines.append(f"Use {CALL_TOOL['name']} with the name and the arguments.")
+        return "\n".join(lines)
+
+
+def _mark(encoded: list[bytes], index: int, ttl: Ttl) -> None:
+    if index >= 0:
+        encoded[index] = encoded[index][:-1] + _MARKERS[ttl]

@@ -1,0 +1,57 @@
+"""Calls that a script makes pass the same gate as any other. They are logged, but never enter the context."""
+
+import json
+from contextlib import nullcontext, suppress
+from itertools import count
+from typing import Any
+
+import anyio
+
+from warmloop.conversation.blocks import text_of
+from warmloop.conversation.encoding import Json, to_text
+from warmloop.conversation.entries import Answer
+from warmloop.conversation.events import CallFinished
+from warmloop.conversation.result import ToolCall
+from warmloop.runtime import gate
+from warmloop.runtime.gate import Cleared, Outcome, Waiting
+from warmloop.runtime.results import failure
+from warmloop.runtime.run import Run
+from warmloop.tools.tool import Content, Tool, ToolError
+from warmloop.tools.wire import InvalidArgumentsError
+
+
+async def run_script(run: Run, call_id: str, code: str) -> Content:
+    assert run.session.sandbox
+    numbers, asking, changing = count(1), anyio.Lock(), anyio.Lock()
+
+    async def call_tool(name: str, arguments: Json) -> Any:
+        if (tool := await gate.find_tool(run, name)) is None:
+            raise ToolError(f"No tool named {name[:200]!r} is available.")
+        call = ToolCall(f"{call_id}.{next(numbers)}", tool.id, arguments)
+        async with nullcontext() if tool.read_only else changing:
+            async with asking:
+                verdict = await gate.clear(run, tool, call, None)
+            if isinstance(verdict, Waiting):
+                verdict = Outcome(call, failure("This call needs approval. Make it directly, not from code."))
+            outcome = await gate.execute(run, verdict) if isinstance(verdict, Cleared) else verdict
+        blocks, is_error = tuple(outcome.content.blocks), outcome.content.is_error
+        run.record(Answer(call.id, blocks, is_error))
+        run.emit(CallFinished(outcome.call, blocks, is_error, outcome.exception))
+        await run.save()
+        return _value(tool, outcome)
+
+    return await run.session.sandbox.run(code, list(run.state.loaded), call_tool)
+
+
+def _value(tool: Tool, outcome: Outcome) -> Any:
+    text = text_of(outcome.content.blocks)
+    if isinstance(outcome.exception, InvalidArgumentsError):
+        raise ToolError(f"{text} The schema is {to_text(tool.wire.definition['input_schema'])}")
+    if outcome.content.is_error:
+        raise ToolError(text)
+    if outcome.value is None or isinstance(outcome.value, str):
+        return outcome.value
+    if not isinstance(outcome.value, Content) or text.lstrip().startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+    return text

@@ -1,0 +1,100 @@
+"""What the runs of an open agent share: a client, connections to servers, and work that is done once."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import anyio
+from anthropic import AsyncAnthropic
+from anyio.abc import TaskGroup
+
+from warmloop.conversation.encoding import Json
+from warmloop.policies.models import Model, model_named
+from warmloop.runtime.endpoint import Endpoint
+from warmloop.runtime.knowledge import Knowledge, knowledge_of
+from warmloop.runtime.settings import Settings
+from warmloop.telemetry.logs import get_logger
+from warmloop.tools.catalog import Catalog
+from warmloop.tools.mcp import Connections
+from warmloop.tools.sandbox import CodeLimits, Sandbox
+from warmloop.tools.tool import Tool
+from warmloop.tools.wire import UnusableToolError
+
+log = get_logger(__name__)
+
+
+@dataclass(eq=False)
+class Session:
+    settings: Settings[Any]
+    endpoint: Endpoint
+    knowledge: Knowledge
+    catalog: Catalog
+    connections: Connections
+    sandbox: Sandbox | None
+    set_aside: set[str] = field(default_factory=set)
+    """The ids of tools that the API would refuse, or has."""
+    memo: dict[object, Any] = field(default_factory=dict)
+    """For other modules to keep what they work out once for all conversations."""
+    probing: anyio.Lock = field(default_factory=anyio.Lock)
+
+    @property
+    def model(self) -> Model:
+        settings = self.settings
+        model = model_named(settings.real_model or self.knowledge.served_model or settings.model, settings.prices)
+        return replace(model, window=settings.context_window) if settings.context_window else model
+
+    def definition(self, tool: Tool) -> Json | None:
+        """The tool's form on the wire, or `None` if it has been set aside."""
+        if tool.id in self.set_aside:
+            return None
+        try:
+            return tool.wire.definition
+        except UnusableToolError as error:
+            self.put_aside(tool.id, str(error))
+            return None
+
+    def usable(self, tools: Iterable[Tool]) -> list[Tool]:
+        denies = self.settings.permissions.denies
+        return [tool for tool in tools if not denies(tool) and self.definition(tool)]
+
+    def put_aside(self, tool_id: str, why: str) -> None:
+        self.set_aside.add(tool_id)
+        log.warning("Set aside the tool %r: %s", tool_id, why)
+
+
+@asynccontextmanager
+async def open_session(settings: Settings[Any]) -> AsyncIterator[Session]:
+    async with AsyncExitStack() as stack:
+        client = settings.client or await stack.enter_async_context(AsyncAnthropic())
+        endpoint = Endpoint(client)
+        catalog = settings.catalog.fork() if settings.catalog.servers else settings.catalog
+        connections = Connections(catalog)
+        if catalog.servers:
+            tasks = await stack.enter_async_context(background_tasks())
+            await tasks.start(connections.serve)
+        sandbox = None
+        if settings.code:
+            limits = settings.code if isinstance(settings.code, CodeLimits) else None
+            sandbox = await stack.enter_async_context(Sandbox(limits))
+        yield Session(settings, endpoint, knowledge_of(endpoint.url, settings.model), catalog, connections, sandbox)
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[TaskGroup]:
+    """A task group whose first error leaves it as itself, not inside an `ExceptionGroup`."""
+    try:
+        async with anyio.create_task_group() as tasks:
+            yield tasks
+        return
+    except BaseExceptionGroup as group:
+        first = group.exceptions[0]
+    raise first
+
+
+@asynccontextmanager
+async def background_tasks() -> AsyncIterator[TaskGroup]:
+    """A task group whose tasks are cancelled at the end of the block."""
+    async with task_group() as tasks:
+        yield tasks
+        tasks.cancel_scope.cancel()

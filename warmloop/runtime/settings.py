@@ -1,0 +1,137 @@
+"""Everything that an application can choose about an agent. It is checked once, and never changes."""
+
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, get_args
+
+from anthropic import AsyncAnthropic, AsyncAnthropicBedrock, AsyncAnthropicBedrockMantle, AsyncAnthropicVertex
+
+from warmloop.conversation.encoding import Json
+from warmloop.conversation.entries import Delivery, Ttl
+from warmloop.conversation.errors import ConfigError
+from warmloop.conversation.result import ToolCall
+from warmloop.policies.compaction import Compaction
+from warmloop.policies.limits import Limits
+from warmloop.policies.models import Prices
+from warmloop.policies.permissions import Permissions, read_rules
+from warmloop.runtime.builtin import RESERVED_NAMES
+from warmloop.tools.catalog import Catalog, ToolServer
+from warmloop.tools.connector import Connector
+from warmloop.tools.sandbox import CodeLimits
+from warmloop.tools.tool import Content, ContextT, Tool
+from warmloop.tools.wire import UnusableToolError
+
+T = TypeVar("T")
+MaybeAwaitable: TypeAlias = T | Awaitable[T]
+Client: TypeAlias = AsyncAnthropic | AsyncAnthropicBedrock | AsyncAnthropicBedrockMantle | AsyncAnthropicVertex
+
+_FIELDS_OF_THE_LOG = ("model", "system", "tools", "messages", "stream", "cache_control", "thread")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Settings(Generic[ContextT]):
+    model: str = "claude-sonnet-5-6"
+    system: str = ""
+    tools: Iterable[Tool | ToolServer] | Catalog = ()
+    client: Client | None = None
+    """Any async client of the `anthropic` package. By default, one configured by the environment."""
+
+    delivery: Delivery | Literal["auto"] = "auto"
+    step_down: bool = True
+    """Whether `auto` and the server deliveries may fall back on an endpoint that lacks what they need."""
+    search_threshold: float | None = None
+    """Make `auto` load every tool while they take less than this share of the model's window."""
+    compaction: Compaction | None = field(default_factory=Compaction)
+    cache_ttl: Ttl | Literal["auto"] = "auto"
+
+    allowed_tools: Sequence[str] = ()
+    denied_tools: Sequence[str] = ()
+    approve: Callable[[ToolCall, ContextT], MaybeAwaitable[bool | str]] | None = None
+    """Decides on calls that need approval: `True`, `False`, or the reason for a refusal."""
+    before_call: Callable[[ToolCall, ContextT], MaybeAwaitable[Json | None]] | None = None
+    """May return other arguments, or raise `ToolError` to block the call."""
+    after_call: Callable[[ToolCall, Content, ContextT], MaybeAwaitable[Any]] | None = None
+    """May return another result, or raise `ToolError` to withhold it."""
+
+    max_turns: int | None = 100
+    max_cost: float | None = None
+    """US dollars per run. The request that crosses it is the last."""
+    max_seconds: float | None = None
+    max_retries: int = 5
+    max_result_tokens: int = 25_000
+    tool_timeout: float = 600.0
+
+    max_tokens: int = 16_000
+    thinking: Json | None = None
+    effort: str | None = None
+    metadata: Json | None = None
+    betas: Sequence[str] = ()
+    extra_headers: Mapping[str, str] = field(default_factory=dict)
+    extra_body: Json = field(default_factory=dict)
+    api_tools: Sequence[Json] = ()
+    """Anthropic's own tools. Calls to one that runs on our side go to the `Tool` of the same name."""
+    connectors: Sequence[Connector] = ()
+    code: bool | CodeLimits = False
+    """Let the model call tools from Python that it writes, in a local sandbox."""
+
+    real_model: str | None = None
+    """The model behind an alias or a deployment name, where responses don't say."""
+    prices: Prices | None = None
+    context_window: int | None = None
+    clock: Callable[[], float] = time.time
+
+    def __post_init__(self) -> None:
+        self._check_choice("delivery", ("auto", *get_args(Delivery)))
+        self._check_choice("cache_ttl", ("auto", *get_args(Ttl)))
+        for name in (
+            "max_turns",
+            "max_cost",
+            "max_seconds",
+            "max_result_tokens",
+            "tool_timeout",
+            "max_tokens",
+        ):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ConfigError(f"{name} must be above zero, not {value}")
+        if not isinstance(self.client, Client | None):
+            raise ConfigError(f"client must be an async client of anthropic, not {type(self.client).__name__}")
+        if not isinstance(self.system, str):
+            raise ConfigError(f"system must be a string, not {type(self.system).__name__}")
+        if taken := [name for name in _FIELDS_OF_THE_LOG if name in self.extra_body]:
+            raise ConfigError(f"extra_body can't set {taken[0]!r}, which is rendered from the conversation")
+        if taken := [name for name in RESERVED_NAMES if self.catalog.get(name)]:
+            raise ConfigError(f"the tool name {taken[0]!r} is one of warmloop's own; rename the tool")
+        for tool in self.own_tools:
+            if tool.pinned:
+                _check_usable(tool)
+
+    def _check_choice(self, name: str, choices: Sequence[str]) -> None:
+        if (value := getattr(self, name)) not in choices:
+            raise ConfigError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        """The tools as configured. Those of MCP servers exist only while the agent is open."""
+        return self.tools if isinstance(self.tools, Catalog) else Catalog(self.tools)
+
+    @cached_property
+    def permissions(self) -> Permissions:
+        return Permissions(read_rules(self.allowed_tools), read_rules(self.denied_tools))
+
+    @cached_property
+    def own_tools(self) -> list[Tool]:
+        permissions = self.permissions
+        return [tool for tool in self.catalog if not tool.third_party and not permissions.denies(tool)]
+
+    @cached_property
+    def limits(self) -> Limits:
+        return Limits(self.max_turns, self.max_cost, self.max_seconds)
+
+
+def _check_usable(tool: Tool) -> None:
+    try:
+        _ = tool.wire
+    except UnusableToolError as error:
+        raise ConfigError(f"the tool {tool.id!r} can't be sent to the API: {error}") from error
