@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.result import Result, ToolCall
-from warmloop.conversation.usage import Usage
+from warmloop.conversation.usage import CacheDiagnosis, Usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +31,18 @@ class TurnFinished:
     stop_reason: str | None
     usage: Usage
     cost: float | None
+    cache: CacheDiagnosis
+
+
+@dataclass(frozen=True, slots=True)
+class SideRequestFinished:
+    """A request was paid for whose reply is no part of the conversation."""
+
+    kind: str
+    """`probe`, `refresh`, `summary`, or `discarded` for a reply that broke off."""
+    usage: Usage
+    cost: float | None
+    cache: CacheDiagnosis
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +91,7 @@ Event: TypeAlias = (
     | ThinkingDelta
     | Retrying
     | TurnFinished
+    | SideRequestFinished
     | ToolsFound
     | CallStarted
     | CallFinished

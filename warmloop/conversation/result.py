@@ -7,7 +7,7 @@ from typing_extensions import TypeVar
 
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.log import Conversation
-from warmloop.conversation.usage import Usage
+from warmloop.conversation.usage import CacheDiagnosis, Usage
 
 OutputT = TypeVar("OutputT", covariant=True, default=None)
 
@@ -49,3 +49,5 @@ class Result(Generic[OutputT]):
     """The calls that await approval."""
     output: OutputT | None = None
     """An instance of the run's `output` type, when the status is `completed`."""
+    cache: tuple[CacheDiagnosis, ...] = ()
+    """One for each request of this run that was paid for, in order, side requests included."""

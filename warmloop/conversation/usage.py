@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
-from typing import Self, TypeVar
+from typing import Literal, Self, TypeAlias, TypeVar
 
 from warmloop.conversation.encoding import Json
 
@@ -70,6 +70,51 @@ class Usage:
 
 UNKNOWN_USAGE = Usage(None, None, None, None)
 
+CacheOutcome: TypeAlias = Literal["hit", "partial", "miss", "cold", "unknown"]
+CacheCause: TypeAlias = Literal[
+    "first_use",
+    "below_minimum",
+    "one_off",
+    "ttl_expired",
+    "ttl_changed",
+    "compaction",
+    "delivery_changed",
+    "system_changed",
+    "system_unstable",
+    "tools_changed",
+    "model_changed",
+    "settings_changed",
+    "history_changed",
+    "caching_off",
+    "endpoint_lost",
+    "usage_unreported",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class CacheDiagnosis:
+    """How one request fared with the prompt cache."""
+
+    outcome: CacheOutcome = "unknown"
+    cause: CacheCause | None = "usage_unreported"
+    """`None` for a hit."""
+    detail: str = ""
+    """The cause as a sentence. It never quotes the conversation."""
+    expected_tokens: int = 0
+    """What earlier requests should have left for this one to read."""
+    read_tokens: int | None = None
+    written_tokens: int | None = None
+    lost: float | None = None
+    """US dollars paid beyond the price of a hit; `None` where the usage or the model's prices are unknown."""
+    kept_tokens: int = 0
+    """What this request should have left for the next."""
+    kept_seconds: int = 0
+
+    @property
+    def is_miss(self) -> bool:
+        """Whether tokens that should have been read were paid for again."""
+        return self.outcome in ("partial", "miss")
+
 
 @dataclass(frozen=True, slots=True)
 class Bill:
@@ -82,3 +127,8 @@ class Bill:
     """In US dollars; `None` where the usage or the model's prices are unknown."""
     estimated_tokens: int
     """Our own count of the input, to judge the reported one by."""
+    cache: CacheDiagnosis = CacheDiagnosis()
+    model: str = ""
+    """The model that it was priced as."""
+    catalog_tokens: int = 0
+    """Our estimate of all the tools that the agent had then, loaded or not."""

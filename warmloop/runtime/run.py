@@ -8,10 +8,10 @@ import anyio
 
 from warmloop.conversation.entries import Entry, Preload, Reply, SideRequest, StepDown, Summary
 from warmloop.conversation.errors import WarmloopError
-from warmloop.conversation.events import Compacted, Event, SteppedDown, ToolsFound, TurnFinished
+from warmloop.conversation.events import Compacted, Event, SideRequestFinished, SteppedDown, ToolsFound, TurnFinished
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.state import State
-from warmloop.conversation.usage import Bill, Usage, add_known
+from warmloop.conversation.usage import Bill, CacheDiagnosis, Usage, add_known
 from warmloop.policies.delivery import PART_OF_THE_PREFIX
 from warmloop.policies.permissions import Permissions
 from warmloop.runtime.output import Output
@@ -39,6 +39,7 @@ class Run:
     cost: float | None = 0.0
     spent: float = 0.0
     """The cost, with an estimate for each request whose own is unknown, so that a limit always fires."""
+    cache: list[CacheDiagnosis] = field(default_factory=list)
     next_summary_turn: int = 0
     tools_checked: object = None
     """The versions of the catalog and the context that were last compared."""
@@ -110,6 +111,7 @@ class Run:
     def _count(self, bill: Bill) -> None:
         self.usage += bill.usage
         self.cost = add_known(self.cost, bill.cost)
+        self.cache.append(bill.cache)
         guess = Usage(bill.estimated_tokens, output_tokens=bill.usage.output_tokens or 0)
         self.spent += bill.cost if bill.cost is not None else self.session.model.cost(guess) or 0.0
 
@@ -118,10 +120,12 @@ class Run:
             case Reply():
                 if tools := tuple(found.tool for found in entry.found):
                     self.emit(ToolsFound(entry.server_queries, tools, tools))
-                self.emit(TurnFinished(entry.stop_reason, entry.bill.usage, entry.bill.cost))
+                self.emit(TurnFinished(entry.stop_reason, entry.bill.usage, entry.bill.cost, entry.bill.cache))
                 for block in entry.message["content"]:
                     if block["type"] == "compaction" and block.get("content"):
                         self.emit(Compacted(block["content"]))
+            case SideRequest(kind, bill):
+                self.emit(SideRequestFinished(kind, bill.usage, bill.cost, bill.cache))
             case Preload(found=found) if found:
                 tools = tuple(each.tool for each in found)
                 self.emit(ToolsFound(None, tools, tools))
