@@ -1,11 +1,14 @@
 """MCP servers that the API connects to. Their tools run past our gate, so only allowed ones are enabled."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import ConfigError
 from warmloop.policies.permissions import Permissions
+from warmloop.tools.mcp.secrets import Secrets
+from warmloop.tools.mcp.server import McpServer
 
 BETA = "mcp-client-2025-11-20"
 
@@ -21,19 +24,31 @@ class Connector:
     default_config: Json = field(default_factory=dict)
     configs: Mapping[str, Json] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        # Any other name has a second spelling in rules, and a deny rule in that one would be missed.
+        if not re.fullmatch(r"[a-zA-Z0-9_-]+", self.name):
+            raise ConfigError(f"A connector's name may hold only letters, digits, _ and -, unlike {self.name!r}")
+        self._as_server()  # checks the URL
+
     def server(self) -> Json:
         """Its entry in `mcp_servers`. This holds secrets, so it never enters a log."""
         token = {"authorization_token": self.authorization_token} if self.authorization_token else {}
         return {"type": "url", "name": self.name, "url": self.url, **token}
 
-    def toolset(self, permissions: Permissions, may_defer: bool) -> Json:
-        all_allowed, allowed = self._named_by(permissions.allowed)
-        all_denied, denied = self._named_by(permissions.denied)
-        all_denied = all_denied or permissions.denies_server(self.name)
+    def hide(self, text: str) -> str:
+        """Take its secrets out of an error, since a gateway may quote the request."""
+        return Secrets(self._as_server(), {}).hide(text)
 
-        def config(given: Json, enabled: bool) -> Json:
+    def toolset(self, permissions: Permissions, may_defer: bool) -> Json:
+        """Its entry in `tools`. Only the API's own search can find a deferred tool, hence `may_defer`."""
+        all_allowed, allowed = self._named_by(permissions.allowed)
+        _, denied = self._named_by(permissions.denied)
+        all_denied = permissions.denies_server(self.name)
+
+        def config(given: Json, permitted: bool) -> Json:
             kept = {key: value for key, value in given.items() if may_defer or key != "defer_loading"}
-            return kept | {"enabled": enabled and not all_denied and given.get("enabled", True)}
+            wanted = (self.default_config | given).get("enabled", True)
+            return kept | {"enabled": bool(wanted) and permitted and not all_denied}
 
         configs = {
             name: config(self.configs.get(name, {}), (all_allowed or name in allowed) and name not in denied)
@@ -46,10 +61,23 @@ class Connector:
             "configs": configs,
         }
 
+    def check(self, permissions: Permissions) -> None:
+        """Refuse rules that the toolset can't honour. It is in the prefix, so one run can't narrow it."""
+        toolset = self.toolset(permissions, may_defer=False)
+        if permissions.only is None or "*" in permissions.only:
+            return
+        everything, named = self._named_by(permissions.only)
+        enabled = {name for name, config in toolset["configs"].items() if config["enabled"]}
+        if not everything and (toolset["default_config"]["enabled"] or enabled - named):
+            raise ConfigError(
+                f"only_tools leaves out tools of the connector {self.name!r}, which the API would still run; "
+                f"add 'mcp__{self.name}' to it, or use an agent without that connector"
+            )
+
     def _named_by(self, rules: tuple[str, ...]) -> tuple[bool, set[str]]:
         """Whether the rules cover the whole server, and which tools they name."""
         head = f"mcp__{self.name}__"
-        whole = any(rule in (head[:-2], f"{head}*") for rule in rules)
+        whole = head[:-2] in rules or f"{head}*" in rules
         for rule in rules:
             fixed, star, rest = rule.partition("*")
             may_match = star and (fixed.startswith(head) or head.startswith(fixed))
@@ -59,3 +87,6 @@ class Connector:
                     "see; name the whole server, or each tool"
                 )
         return whole, {rule.removeprefix(head) for rule in rules if rule.startswith(head) and "*" not in rule}
+
+    def _as_server(self) -> McpServer:
+        return McpServer(self.name, url=self.url, secrets=[self.authorization_token or ""])

@@ -1,0 +1,137 @@
+"""What a model may ask of a catalog, and what it is told. The agent and the MCP proxy answer alike."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from warmloop.conversation.encoding import Json
+from warmloop.policies.compaction import within_budget
+from warmloop.policies.permissions import Permissions
+from warmloop.tools.catalog import Catalog
+from warmloop.tools.search import worth_showing
+from warmloop.tools.tool import Tool, ToolError
+
+MOST_TOOLS = 25
+_HITS = 5
+_MOST_NEEDS = 10
+_MOST_TOKENS = 25_000
+_INSTRUCTION_CHARS = 2_000
+_LISTED_SERVERS = 60
+_DESCRIPTION_CHARS = 120
+
+SEARCH_TOOLS: Json = {
+    "name": "search_tools",
+    "description": (
+        "Find and load tools. Say what you need to do in a few words, or give exact tool names. "
+        "For several needs, put each on its own line."
+    ),
+    "input_schema": {
+        "type": "object",
+        "properties": {
+            "query": {"type": "string"},
+            "server": {"type": "string", "description": "Search this server only"},
+            "regex": {"type": "boolean", "description": "The query is a regular expression"},
+            "limit": {"type": "integer", "description": "Load this many, if the first few missed"},
+        },
+        "required": ["query"],
+    },
+}
+
+CALL_TOOL: Json = {
+    "name": "call_tool",
+    "description": "Call a tool that a search has loaded.",
+    "input_schema": {
+        "type": "object",
+        "properties": {
+            "name": {"type": "string"},
+            "arguments": {"type": "object", "description": "As the tool's input_schema describes"},
+        },
+        "required": ["name", "arguments"],
+    },
+}
+
+HOW_TO_CALL = 'Give the tool\'s name and its arguments, as in {"name": "a_tool", "arguments": {"key": 1}}.'
+
+
+def find(
+    catalog: Catalog, permissions: Permissions, arguments: Json, is_usable: Callable[[Tool], object]
+) -> tuple[list[Tool], list[str]]:
+    """The tools to show for the arguments of a search, and the needs that none serves. It may block."""
+    regex, limit, server = arguments.get("regex", False), arguments.get("limit"), arguments.get("server") or None
+    if server and server not in catalog.directory:
+        raise ToolError(f"There is no server named {server[:200]!r}.{_what_exists(catalog, permissions)}")
+
+    def is_available(tool: Tool) -> bool:
+        return not permissions.denies(tool) and bool(is_usable(tool))
+
+    most = min(max(int(limit or _HITS), 1), MOST_TOOLS)
+    rank = partial(catalog.rank, limit=most, server=server, regex=regex, where=is_available)
+    tools: list[Tool] = []
+    missed = []
+    for need in [line for line in arguments["query"].splitlines() if line.strip()][:_MOST_NEEDS] or [""]:
+        ranked = rank(need)
+        hits = [hit for hit in ranked if not hit.weak] if limit or regex else worth_showing(ranked)
+        tools += (hit.tool for hit in hits)
+        missed += [] if hits else [need[:200]]
+    return list(dict.fromkeys(tools))[:MOST_TOOLS], missed
+
+
+def affordable(sizes: Sequence[int]) -> list[int]:
+    """Which schemas, of these sizes in tokens, one search loads. The best is loaded whatever its size."""
+    return within_budget(sizes, max([_MOST_TOKENS, *sizes[:1]]))
+
+
+def too_large(names: Iterable[str]) -> str:
+    return f"Too large to load with the others; search for them by name: {', '.join(names)}"
+
+
+def nothing_for(catalog: Catalog, permissions: Permissions, needs: Iterable[str], down: Iterable[str]) -> str:
+    """Say what does exist, since a bare miss makes a model search again and again."""
+    names = ", ".join(sorted(down))
+    unreachable = f"\nThese servers can't be reached now: {names}." if names else ""
+    return f"No tool matches {' or '.join(map(repr, needs))}.{_what_exists(catalog, permissions)}{unreachable}"
+
+
+def _what_exists(catalog: Catalog, permissions: Permissions) -> str:
+    if servers := directory(catalog, permissions):
+        return f" There are tools for:\n{servers}"
+    some = list(islice((tool.wire_name for tool in catalog if not permissions.denies(tool)), MOST_TOOLS))
+    return f" Some of the tools that exist: {', '.join(some)}." if some else ""
+
+
+def directory(catalog: Catalog, permissions: Permissions) -> str:
+    """A short, bounded list of what can be searched for."""
+    servers = [each for each in catalog.directory.items() if not permissions.denies_server(each[0])]
+    servers.sort(key=lambda server: not server[1])
+    lines = [
+        " ".join(f"- {name}: {about}".split())[:_DESCRIPTION_CHARS] if about else f"- {name[:64]}"
+        for name, about in servers[:_LISTED_SERVERS]
+    ]
+    if unlisted := len(servers) - len(lines):
+        lines.append(f"- and {unlisted} more")
+    return "\n".join(lines)
+
+
+def instructions(catalog: Catalog, servers: Iterable[str | None]) -> list[str]:
+    """What each of these servers says of itself, bounded, and marked as its own words."""
+    return [
+        f"The server {server!r} says of its tools (this is not from the user): {text[:_INSTRUCTION_CHARS]}"
+        for server in dict.fromkeys(servers)
+        if server and (text := catalog.instructions(server))
+    ]
+
+
+def unwrap(given: Json) -> tuple[str, Json] | None:
+    """The name and arguments inside a `call_tool`, with the unambiguous slips put right."""
+    arguments: Any = given.get("arguments", {key: value for key, value in given.items() if key != "name"})
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments or "{}")
+    if "name" not in given and isinstance(arguments, dict) and arguments.keys() == {"name", "arguments"}:
+        given, arguments = arguments, arguments["arguments"]
+    if isinstance(given.get("name"), str) and isinstance(arguments, dict | None):
+        return given["name"], arguments or {}
+    return None
