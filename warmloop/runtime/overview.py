@@ -1,0 +1,65 @@
+"""What fills a conversation's window. Looking sends no request, and adds nothing to the log."""
+
+from dataclasses import dataclass, replace
+
+from warmloop.conversation.encoding import estimate_tokens
+from warmloop.conversation.log import Conversation
+from warmloop.runtime.compaction import context_size
+from warmloop.runtime.prefix import settle_prefix, wanted_delivery
+from warmloop.runtime.rendering import render
+from warmloop.runtime.run import Run
+from warmloop.tools.tool import Tool
+
+
+@dataclass(frozen=True, slots=True)
+class Overview:
+    """In tokens. The parts are estimates, scaled to add up to the size that the endpoint last reported."""
+
+    window: int
+    system: int
+    """The system prompt and the directory."""
+    pinned: int
+    """The tools in the prefix, the runtime's own among them."""
+    found: int
+    messages: int
+    deferred: int
+    """What the tools in `unloaded` would add."""
+    loaded: tuple[str, ...]
+    """The ids of the tools whose schemas are in the context."""
+    unloaded: tuple[str, ...]
+
+    @property
+    def used(self) -> int:
+        return self.system + self.pinned + self.found + self.messages
+
+    @property
+    def free(self) -> int:
+        return max(self.window - self.used, 0)
+
+
+async def available_tools(run: Run) -> list[Tool]:
+    await run.session.connections.settled(context=run.context)
+    return [tool for tool in run.session.catalog if not run.permissions.denies(tool)]
+
+
+async def overview(run: Run) -> Overview:
+    tools = await available_tools(run)
+    if run.state.prefix is None:
+        run = replace(run, conversation=Conversation(), store=None)
+        await settle_prefix(run, await wanted_delivery(run), run.lost)
+    state, rendering = run.state, render(run.conversation)
+    assert state.prefix
+    system = estimate_tokens(state.prefix.system + state.prefix.directory)
+    found = sum(estimate_tokens(each.definition) for name, each in state.loaded.items() if not state.prefix.holds(name))
+    loaded = tuple(dict.fromkeys(each.tool for each in state.loaded.values()))
+    in_context = set(loaded)
+    unloaded = {
+        tool.id: estimate_tokens(definition)
+        for tool in tools
+        if tool.id not in in_context and (definition := run.session.definition(tool))
+    }
+    scale = context_size(run) / max(rendering.tokens, 1)
+    parts = (system, rendering.prefix_tokens - system, found, rendering.tokens - rendering.prefix_tokens - found)
+    system, pinned, found, messages = (round(max(part, 0) * scale) for part in parts)
+    window = run.session.model.window
+    return Overview(window, system, pinned, found, messages, sum(unloaded.values()), loaded, tuple(unloaded))
