@@ -111,7 +111,12 @@ class State:
     @property
     def mid_turn(self) -> bool:
         """Whether the API awaits something, so that nothing else may be sent."""
-        return bool(self.calls or self._server_calls or self._paused)
+        return bool(self.calls) or self.awaits_server
+
+    @property
+    def awaits_server(self) -> bool:
+        """Whether the API is in the middle of a turn of its own."""
+        return bool(self._server_calls or self._paused)
 
     def apply(self, position: int, entry: Entry) -> None:
         match entry:

@@ -53,6 +53,9 @@ class Permissions:
         """For Anthropic's own tools, which have no server."""
         return any(_matches(rule, name) for rule in self.denied)
 
+    def leaves_out(self, name: str) -> bool:
+        return self.only is not None and not any(_matches(rule, name) for rule in self.only)
+
     def denies_server(self, server: str) -> bool:
         return any(
             rule == f"mcp__{server}" or (rule.endswith("*") and _matches(rule, f"mcp__{server}__"))

@@ -18,7 +18,6 @@ from warmloop.conversation.events import Event, RunFinished
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.result import OutputT, Result
 from warmloop.conversation.usage import Bill
-from warmloop.policies.permissions import read_rules
 from warmloop.runtime import blocking, warmth
 from warmloop.runtime.compaction import compact_now
 from warmloop.runtime.loop import drive
@@ -47,6 +46,9 @@ class RunOptions(TypedDict, Generic[ContextT], total=False):
     """Rules that narrow this run's tools. They never widen what the agent allows."""
     extra_headers: Mapping[str, str]
     store: Store
+    """Awaited after each append to the log."""
+    on_event: Listener
+    """Called with each event as it happens, before the store is."""
 
 
 @dataclass(eq=False)
@@ -141,10 +143,17 @@ class Agent(Settings[ContextT]):
         sender, receiver = anyio.create_memory_object_stream[Event | Exception](float("inf"))
         events: EventStream[OutputT] = EventStream(conversation or Conversation(), receiver)
 
+        def listen(event: Event) -> None:
+            if also := options.get("on_event"):
+                also(event)
+            sender.send_nowait(event)
+
         async def produce() -> None:
             with sender:
                 try:
-                    await self._drive(self._session, prompt, events.conversation, output, options, sender.send_nowait)
+                    await self._drive(
+                        self._session, prompt, events.conversation, output, options | {"on_event": listen}
+                    )
                 except Exception as error:
                     sender.send_nowait(error)
 
@@ -194,11 +203,10 @@ class Agent(Settings[ContextT]):
         conversation: Conversation,
         output: type[Any] | None,
         options: RunOptions[Any],
-        listener: Listener | None = None,
     ) -> Result[Any]:
         prompt = None if given is None else Prompt(_content(given), options.get("background", ""))
         async with self._running(session, conversation, options) as run:
-            run.listener, run.output = listener, None if output is None else Output(output)
+            run.output = None if output is None else Output(output)
             result = await drive(run, prompt, options.get("approvals", {}))
         # Only now is the conversation free, for a listener that starts the next run at once.
         run.emit(RunFinished(result))
@@ -210,16 +218,17 @@ class Agent(Settings[ContextT]):
     ) -> AsyncIterator[Run]:
         if unknown := options.keys() - RunOptions.__annotations__.keys():
             raise TypeError(f"a run takes no argument named {min(unknown)!r}")
-        only = options.get("only_tools")
+        permissions = self.narrowed(options.get("only_tools"))
         with _claim(conversation):
             async with AsyncExitStack() as stack:
                 run = Run(
                     session=session or await stack.enter_async_context(open_session(self)),
                     conversation=conversation,
-                    permissions=replace(self.permissions, only=None if only is None else read_rules(only)),
+                    permissions=permissions,
                     context=options.get("context"),
                     headers=options.get("extra_headers", {}),
                     store=options.get("store"),
+                    listener=options.get("on_event"),
                 )
                 stack.push_async_callback(run.save)  # a cancellation may have come between a record and its save
                 yield run

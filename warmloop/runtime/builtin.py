@@ -1,37 +1,8 @@
 """The runtime's own tools, as the model reads them. Every token here is paid for in every request."""
 
 from warmloop.conversation.encoding import Json
-
-SEARCH_TOOLS: Json = {
-    "name": "search_tools",
-    "description": (
-        "Find and load tools. Say what you need to do in a few words, or give exact tool names. "
-        "For several needs, put each on its own line."
-    ),
-    "input_schema": {
-        "type": "object",
-        "properties": {
-            "query": {"type": "string"},
-            "server": {"type": "string", "description": "Search this server only"},
-            "regex": {"type": "boolean", "description": "The query is a regular expression"},
-            "limit": {"type": "integer", "description": "Load this many, if the first few missed"},
-        },
-        "required": ["query"],
-    },
-}
-
-CALL_TOOL: Json = {
-    "name": "call_tool",
-    "description": "Call a tool that search_tools has loaded.",
-    "input_schema": {
-        "type": "object",
-        "properties": {
-            "name": {"type": "string"},
-            "arguments": {"type": "object", "description": "As the tool's input_schema describes"},
-        },
-        "required": ["name", "arguments"],
-    },
-}
+from warmloop.tools.lookup import CALL_TOOL as CALL_TOOL
+from warmloop.tools.lookup import SEARCH_TOOLS as SEARCH_TOOLS
 
 READ_RESULT: Json = {
     "name": "read_result",

@@ -1,11 +1,8 @@
 """Answers the calls in a reply: neighbouring read-only ones together, and all others in the order given."""
 
-import json
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby
-from typing import Any
 
 from warmloop.conversation.blocks import SERVER_SEARCH, is_from_container, text_block, text_of
 from warmloop.conversation.encoding import Json
@@ -19,7 +16,7 @@ from warmloop.runtime.results import failure
 from warmloop.runtime.run import Run
 from warmloop.runtime.script import run_script
 from warmloop.runtime.session import task_group
-from warmloop.tools import sandbox
+from warmloop.tools import lookup, sandbox
 from warmloop.tools.tool import Tool, ToolError
 from warmloop.tools.wire import InvalidArgumentsError, WireTool
 
@@ -95,29 +92,19 @@ async def _resolve(run: Run, logged: Call) -> _Job:
     elif run.state.reply and run.state.reply.stop_reason == "schema_enforcement_failed":
         refusal = "This call was not run, because its reply didn't fit the schemas. Send it again."
     elif name == _CALL:
-        refusal = 'Give the tool\'s name and its arguments, as in {"name": "a_tool", "arguments": {"key": 1}}.'
+        refusal = lookup.HOW_TO_CALL
     elif not (tool or is_builtin):
         refusal = f"No tool named {name[:200]!r} is available.{discovery.advice(run)}"
     return _Job(logged, ToolCall(logged.id, tool.id if tool else name, arguments), tool, refusal)
 
 
 def _unwrap(block: Json) -> tuple[str, Json]:
-    """The name and arguments that the model meant, with the unambiguous slips in `call_tool` put right."""
+    """The name and arguments that the model meant."""
     name, given = block["name"], block["input"]
     if name.startswith(SERVER_SEARCH) and name in builtin.RESERVED_NAMES:
         # A gateway has turned the API's search into an ordinary tool.
         return _SEARCH, {"query": given.get("query") or given.get("pattern", ""), "regex": "pattern" in given}
-    if name != _CALL:
-        return name, given
-    arguments: Any = given.get("arguments", {key: value for key, value in given.items() if key != "name"})
-    if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments or "{}")
-    if "name" not in given and isinstance(arguments, dict) and arguments.keys() == {"name", "arguments"}:
-        given, arguments = arguments, arguments["arguments"]
-    if isinstance(given.get("name"), str) and isinstance(arguments, dict | None):
-        return given["name"], arguments or {}
-    return _CALL, given
+    return (lookup.unwrap(given) if name == _CALL else None) or (name, given)
 
 
 async def _admit(run: Run, job: _Job, may_race: bool) -> Cleared | Waiting | Outcome | None:

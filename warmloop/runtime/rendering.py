@@ -94,18 +94,24 @@ class Rendering:
         offered: Sequence[bytes] = (),
         aside: str | None = None,
         resend: bool = False,
+        prefix_only: bool = False,
     ) -> bytes:
         """The bytes of a request, with markers at the prefix, at the previous request's tail and at the tail.
 
         `offered` are further deferred definitions, for the API's search. A side request has either `aside`, user
-        text that follows the context, or `resend`, which leaves out the reply to the last request.
+        text that follows the context, or `resend`, which leaves out the reply to the last request. `prefix_only`
+        is for one whose messages no later request will read.
         """
         tools, system = [*self._tools, *self.referenced.values(), *offered], self._system.copy()
+        # Nothing will extend a request with an aside, so writing its tail to the cache would be a waste.
+        tails = set() if prefix_only else {self._previous_tail} if aside else {self._previous_tail, self._tail}
+        if resend and self._role == "assistant" and len(self.sizes) == self._state.stale:
+            # There has been no request since a rewrite, and a turn left open would lack its thinking.
+            resend, aside = False, "."
         blocks = self._blocks[: self._tail + 1] if resend else self._blocks.copy()
         if ttl:
             _mark(*((system, len(system) - 1) if system else (tools, self._last_resident())), ttl)
-            # Nothing will extend a request with an aside, so writing its tail to the cache would be a waste.
-            for index in {self._previous_tail} if aside else {self._previous_tail, self._tail}:
+            for index in tails:
                 _mark(blocks, index, ttl)
         if aside:
             blocks.append(self._opening("user", self._role if blocks else "") + to_bytes(text_block(aside)))

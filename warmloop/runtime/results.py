@@ -19,7 +19,7 @@ def as_content(value: object) -> Content:
     if isinstance(value, Content):
         return Content(sendable(plain_copy(list(value.blocks))), value.is_error)
     if value is not None and not isinstance(value, str):
-        value = to_text(to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=str))
+        value = to_text(to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=str))
     return Content(sendable([text_block(value or "")]))
 
 

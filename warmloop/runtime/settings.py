@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, Literal, TypeAlias, TypeVar, get_args
 
@@ -103,6 +103,9 @@ class Settings(Generic[ContextT]):
             raise ConfigError(f"extra_body can't set {taken[0]!r}, which is rendered from the conversation")
         if taken := [name for name in RESERVED_NAMES if self.catalog.get(name)]:
             raise ConfigError(f"the tool name {taken[0]!r} is one of warmloop's own; rename the tool")
+        if len({connector.name for connector in self.connectors}) < len(self.connectors):
+            raise ConfigError("two connectors have the same name")
+        self.narrowed(None)
         for tool in self.own_tools:
             if tool.pinned:
                 _check_usable(tool)
@@ -110,6 +113,16 @@ class Settings(Generic[ContextT]):
     def _check_choice(self, name: str, choices: Sequence[str]) -> None:
         if (value := getattr(self, name)) not in choices:
             raise ConfigError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+    def narrowed(self, only: Iterable[str] | None) -> Permissions:
+        """The permissions of one run. What the API runs by itself is in the prefix, so no run can leave it out."""
+        permissions = replace(self.permissions, only=None if only is None else read_rules(only))
+        for connector in self.connectors:
+            connector.check(permissions)
+        for name in (tool.get("name", "") for tool in self.api_tools):
+            if permissions.leaves_out(name) and not (self.catalog.get(name) or permissions.denies_name(name)):
+                raise ConfigError(f"only_tools leaves out {name!r}, which the API would still run; add it")
+        return permissions
 
     @cached_property
     def catalog(self) -> Catalog:
