@@ -52,6 +52,8 @@ class ToolsFound:
     tools: tuple[str, ...]
     loaded: tuple[str, ...]
     """Those of `tools` whose schemas were not in the context before."""
+    scores: tuple[float, ...] = ()
+    """Of `tools`, for a local search. They compare only within one line of a query."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,21 +2,23 @@
 
 import random
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 from urllib.parse import quote
 
-import anyio
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt
 
-from warmloop.conversation.encoding import Json
+from warmloop.conversation.encoding import Json, to_bytes
 from warmloop.conversation.entries import SideRequest
 from warmloop.conversation.events import Retrying
-from warmloop.conversation.usage import UNKNOWN_USAGE, Bill, Usage, add_known
+from warmloop.conversation.usage import Bill
 from warmloop.policies import retry
-from warmloop.policies.delivery import Feature, defers
+from warmloop.policies.delivery import defers
+from warmloop.policies.diagnosis import Purpose
 from warmloop.policies.models import model_named
+from warmloop.runtime import tracing
+from warmloop.runtime.billing import bill_for
 from warmloop.runtime.endpoint import RequestError
 from warmloop.runtime.rendering import render
 from warmloop.runtime.run import Run
@@ -30,6 +32,7 @@ T = TypeVar("T")
 # LiteLLM sends all requests with one value of this to one backend, and so to one cache.
 _AFFINITY_HEADER = "x-litellm-session-id"
 _COMPACTION_BETA = "compact-2026-01-12"
+_DIAGNOSTICS = "diagnostics"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,9 @@ class Request:
     headers: dict[str, str]
     tokens: int
     """Our estimate of its input."""
+    purpose: Purpose = "one_off"
+    diagnostics: bytes = b""
+    """The part of the body that asks for the API's cache diagnostics."""
 
 
 class Response(NamedTuple):
@@ -47,7 +53,12 @@ class Response(NamedTuple):
 
 
 def next_request(
-    run: Run, *, offered: Sequence[bytes] = (), aside: str | None = None, refresh: bool = False
+    run: Run,
+    *,
+    offered: Sequence[bytes] = (),
+    aside: str | None = None,
+    refresh: bool = False,
+    prefix_only: bool = False,
 ) -> Request:
     """The request that the log calls for, or a side request that shares its cache."""
     state, rendering = run.state, render(run.conversation)
@@ -60,10 +71,24 @@ def next_request(
         fields["container"] = container["id"]
     if run.settings.connectors:
         fields["mcp_servers"] = [each.server() for each in run.settings.connectors]
+    diagnostics = _diagnostics(run, is_asked=fields.pop(_DIAGNOSTICS, None) is not None)
     ttl = state.options.ttl if state.options else None
-    body = rendering.body(fields, ttl, offered=offered, aside=aside, resend=refresh)
-    tokens = rendering.tokens
-    return Request(body, {_AFFINITY_HEADER: quote(run.conversation.id), **headers(run, betas(run))}, tokens)
+    body = rendering.body(fields, ttl, offered=offered, aside=aside, resend=refresh, prefix_only=prefix_only)
+    return Request(
+        b"".join((memoryview(body)[:-1], diagnostics, b"}")) if diagnostics else body,
+        {_AFFINITY_HEADER: quote(run.conversation.id), **headers(run, betas(run))},
+        rendering.tokens,
+        "summary" if aside else "prefix" if prefix_only else "refresh" if refresh else "turn",
+        diagnostics,
+    )
+
+
+def _diagnostics(run: Run, is_asked: bool) -> bytes:
+    """Most platforms refuse this field, so it goes only to Anthropic's own, or where `extra_body` names it."""
+    if not (is_asked or run.session.endpoint.is_anthropic) or _DIAGNOSTICS in run.lost:
+        return b""
+    previous = run.state.reply.message.get("id") if run.state.reply else None
+    return b',"diagnostics":' + to_bytes({"previous_message_id": previous})
 
 
 def betas(run: Run) -> list[str]:
@@ -91,25 +116,43 @@ async def send(
 ) -> Response:
     """Stream a reply. With `show`, its text goes to the run's listener as it arrives."""
 
-    async def attempt() -> Response:
+    async def attempt(request: Request) -> Response:
         reader, at = StreamReader(run.listener if show else None), run.settings.clock()
-        try:
-            response_headers = await run.session.endpoint.stream(request.body, request.headers, reader, on_start)
-        except BaseException:
-            if reader.message:
-                run.record(SideRequest("discarded", _bill(run, request, reader.message, at)))
-            raise
-        _note_model(run, reader.message.get("model"), response_headers.get("x-litellm-model-name"))
-        return Response(reader.message, _bill(run, request, reader.message, at), reader.unfinished)
+        with tracing.model_call(run, request.purpose, on_start) as call:
+            try:
+                received = await run.session.endpoint.stream(request.body, request.headers, reader, call.begin)
+            except BaseException:
+                if reader.message:
+                    run.record(SideRequest("discarded", _bill(run, request, reader.message, at, call)))
+                raise
+            _note_model(run, reader.message.get("model"), received.get("x-litellm-model-name"))
+            return Response(reader.message, _bill(run, request, reader.message, at, call), reader.unfinished)
 
-    return await _with_retries(run, attempt)
+    return await _dropping_diagnostics(run, request, lambda sent: _with_retries(run, partial(attempt, sent)))
 
 
 async def send_unstreamed(run: Run, request: Request) -> Response:
     """One attempt, for a request that isn't worth waiting to repeat."""
-    at = run.settings.clock()
-    message = await run.session.endpoint.post("/v1/messages", request.body, request.headers)
-    return Response(message, _bill(run, request, message, at))
+
+    async def attempt(request: Request) -> Response:
+        at = run.settings.clock()
+        with tracing.model_call(run, request.purpose) as call:
+            message = await run.session.endpoint.post("/v1/messages", request.body, request.headers)
+            return Response(message, _bill(run, request, message, at, call))
+
+    return await _dropping_diagnostics(run, request, attempt)
+
+
+async def _dropping_diagnostics(run: Run, request: Request, ask: Callable[[Request], Awaitable[T]]) -> T:
+    """The field only observes, so a refusal of it must cost the conversation nothing."""
+    try:
+        return await ask(request)
+    except RequestError as error:
+        if not (request.diagnostics and error.status in (400, 422) and _DIAGNOSTICS in error.failure.message):
+            raise
+    answer = await ask(replace(request, body=request.body.removesuffix(request.diagnostics + b"}") + b"}"))
+    run.session.knowledge.lose(_DIAGNOSTICS, "the endpoint refused the field", run.settings.clock())
+    return answer
 
 
 async def _with_retries(run: Run, attempt: Callable[[], Awaitable[T]]) -> T:
@@ -128,7 +171,7 @@ async def _with_retries(run: Run, attempt: Callable[[], Awaitable[T]]) -> T:
         stop=stop_after_attempt(run.settings.max_retries + 1),
         wait=lambda call: retry.delay(failure_of(call), call.attempt_number, random.random()),
         before_sleep=announce,
-        sleep=anyio.sleep,
+        sleep=tracing.wait_to_retry,
         reraise=True,
     )
     return await retrying(attempt)
@@ -141,9 +184,7 @@ def _note_model(run: Run, *names: object) -> None:
         run.session.knowledge.served_model = next((each for each in given if model_named(each).version), given[0])
 
 
-def _bill(run: Run, request: Request, message: Json, at: float) -> Bill:
-    if not message.get("usage") or Feature.USAGE in run.lost:
-        return Bill(at, UNKNOWN_USAGE, None, request.tokens)
-    # Each pass of the model is priced by the size of its own prompt.
-    costs = map(run.session.model.cost, Usage.iterations(message["usage"]))
-    return Bill(at, Usage.reported(message["usage"]), reduce(add_known, costs), request.tokens)
+def _bill(run: Run, request: Request, message: Json, at: float, call: tracing.ModelCall) -> Bill:
+    bill = bill_for(run, request.purpose, request.tokens, message, at)
+    call.billed(message, bill)
+    return bill

@@ -14,13 +14,11 @@ from warmloop.conversation.state import State
 from warmloop.conversation.usage import Bill, CacheDiagnosis, Usage, add_known
 from warmloop.policies.delivery import PART_OF_THE_PREFIX
 from warmloop.policies.permissions import Permissions
+from warmloop.runtime import tracing
 from warmloop.runtime.output import Output
 from warmloop.runtime.session import Session
 from warmloop.runtime.settings import Settings
 from warmloop.runtime.store import Store
-from warmloop.telemetry.logs import get_logger
-
-log = get_logger(__name__)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -64,6 +62,7 @@ class Run:
         return {**self.session.knowledge.lost(self.settings.clock()), **kept_off, **self.suspects}
 
     def emit(self, event: Event) -> None:
+        tracing.observe_event(self, event)
         if self.listener:
             self.listener(event)
 
@@ -76,6 +75,8 @@ class Run:
         if self._real and isinstance(entry, SideRequest):
             self._real.record(entry)  # it was paid for, whatever becomes of the trial
             return
+        if not self._real:
+            tracing.observe_entry(self, entry)
         self.conversation.append(entry)
         if isinstance(entry, Reply | SideRequest):
             self._count(entry.bill)
@@ -132,5 +133,4 @@ class Run:
             case Summary():
                 self.emit(Compacted(entry.text))
             case StepDown():
-                log.info("Going on without %s.", entry.feature, feature=entry.feature)
                 self.emit(SteppedDown(entry.feature, entry.evidence))

@@ -1,0 +1,278 @@
+"""Why a request read less from the cache than it could have, and what that cost.
+
+Each bill says what its request left in the cache. The next is held to that, and the entries between the two
+explain any shortfall. Where figures are inexact, they are read so as to raise no alarm.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from os.path import commonprefix
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
+
+from warmloop.conversation.blocks import THINKING
+from warmloop.conversation.encoding import Json
+from warmloop.conversation.entries import (
+    Answer,
+    Entry,
+    Options,
+    Prefix,
+    Prompt,
+    Repair,
+    Reply,
+    SideRequest,
+    Summary,
+    Ttl,
+)
+from warmloop.conversation.usage import Bill, CacheCause, CacheDiagnosis, CacheOutcome, Usage
+from warmloop.policies.models import Model
+
+Purpose: TypeAlias = Literal["turn", "refresh", "summary", "prefix", "one_off"]
+"""A `summary` shares the conversation's cache, a `prefix` only the start of it, and a `one_off` none."""
+Explanation: TypeAlias = tuple[CacheCause, str]
+E = TypeVar("E")
+
+_SECONDS: dict[Ttl | None, int] = {"5m": 300, "1h": 3_600, None: 0}
+# A gateway's own count of the same prompt can wobble by a few tokens.
+_SLACK_TOKENS = 16
+_CACHED_FIELDS = ("tool_choice", "speed", "thinking", "output_config")
+_API_CAUSES: dict[str, CacheCause] = {
+    "model_changed": "model_changed",
+    "system_changed": "system_changed",
+    "tools_changed": "tools_changed",
+    "messages_changed": "history_changed",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """A request and its response, which the log doesn't hold yet."""
+
+    purpose: Purpose
+    at: float
+    ttl: Ttl | None
+    model: Model
+    message: Json
+
+
+class _Reading(NamedTuple):
+    """What the first pass of the model read, out of how much, and what the last left behind."""
+
+    read: int
+    total: int
+    kept: int
+
+
+def diagnose(log: Sequence[Entry], exchange: Exchange) -> CacheDiagnosis:
+    """Reads the log back only as far as the previous request, unless there is a miss to explain."""
+    usage = Usage.reported(exchange.message["usage"])
+    if usage.input_tokens is None or usage.cache_read_input_tokens is None:
+        return CacheDiagnosis(detail="The endpoint doesn't report what it read from the cache.")
+    position, before = _previous(log, exchange.purpose)
+    left = before.cache.kept_tokens if before else 0
+    read, total, kept = _reading(exchange, left)
+    expected = min(left, total) if total >= exchange.model.cache_minimum else 0
+    hit = CacheDiagnosis(
+        "hit",
+        None,
+        expected_tokens=expected,
+        read_tokens=usage.cache_read_input_tokens,
+        written_tokens=usage.cache_creation_input_tokens,
+        lost=0.0,
+        kept_tokens=kept,
+        kept_seconds=_SECONDS[exchange.ttl],
+    )
+    if read and read >= expected - _SLACK_TOKENS:
+        return hit
+    if before is None or not expected:
+        cause, detail = _why_cold(exchange, usage, total)
+        return replace(hit, outcome="cold", cause=cause, detail=detail)
+    cause, detail = _why_missed(log, position, before, exchange, usage)
+    outcome: CacheOutcome = "partial" if read else "miss"
+    return replace(hit, outcome=outcome, cause=cause, detail=detail, lost=_loss(expected - read, usage, exchange.model))
+
+
+def with_unstable_system(
+    first_use: CacheDiagnosis, system: str, earlier: Sequence[str], prefix_tokens: int, usage: Usage, model: Model
+) -> CacheDiagnosis:
+    """Think again about a cold first request, given the system prompts of conversations with the same tools."""
+    shared = min(prefix_tokens, first_use.kept_tokens)
+    if shared < model.cache_minimum or (variant := unstable_variant(system, earlier)) is None:
+        return first_use
+    return replace(
+        first_use,
+        outcome="miss",
+        cause="system_unstable",
+        detail=f"The system prompt is different in each conversation, from {where_differs(variant, system)}. "
+        "Pass the part that changes as the run's `background`.",
+        expected_tokens=shared,
+        lost=_loss(shared, usage, model),
+    )
+
+
+def unstable_variant(system: str, earlier: Sequence[str]) -> str | None:
+    """The latest near copy of a system prompt, if no such copy has ever served two conversations.
+
+    One copy is enough where only words with digits differ, as dates and ids do. Otherwise it takes two.
+    """
+    words = set(system.split())
+    shape = _without_numbers(system)
+    twins = [each for each in earlier if _without_numbers(each) == shape]
+    near = twins or [each for each in earlier if len(words.intersection(each.split())) >= 0.7 * len(words) > 0]
+    if system in near or len(set(near)) < len(near) or len(near) < (1 if twins else 2):
+        return None
+    return near[-1]
+
+
+def _without_numbers(text: str) -> list[str]:
+    return ["0" if not word.isalpha() and re.search(r"\d", word) else word for word in text.split()]
+
+
+def where_differs(old: str, new: str) -> str:
+    same = commonprefix([old, new])  # noqa: RUF071 (these are not paths)
+    line, column = same.count("\n") + 1, len(same) - same.rfind("\n")
+    return f"line {line}, column {column}"
+
+
+def api_reason(message: Json) -> str | None:
+    """What the API's own diagnostics say has changed since the previous request."""
+    match message.get("diagnostics"):
+        case {"cache_miss_reason": {"type": str(reason)}}:
+            return reason
+    return None
+
+
+def _previous(log: Sequence[Entry], purpose: Purpose) -> tuple[int, Bill | None]:
+    """The latest request whose cache entries this one should find."""
+    if purpose in ("one_off", "prefix"):
+        return 0, None
+    for position in reversed(range(len(log))):
+        entry = log[position]
+        # A summary reads up to the last reply, and a reply that broke off had written beyond that.
+        if isinstance(entry, Reply) or (
+            isinstance(entry, SideRequest)
+            and entry.bill.cache.kept_tokens
+            and (purpose, entry.kind) != ("summary", "discarded")
+        ):
+            return position, entry.bill
+    return 0, None
+
+
+def _reading(exchange: Exchange, left: int) -> _Reading:
+    minimum = exchange.model.cache_minimum
+    first, *_ = listed = Usage.iterations(exchange.message["usage"])
+    read, total = first.cache_read_input_tokens or 0, first.total_input_tokens or 0
+    cached = read + (first.cache_creation_input_tokens or 0)
+    if exchange.purpose in ("one_off", "prefix"):
+        return _Reading(read, total, 0)
+    is_result = ["tool_use_id" in block for block in exchange.message.get("content") or ()]
+    if len(listed) > 1 or not cached or (False, True) not in pairwise(is_result):
+        # What an endpoint should have cached counts too, or one that caches nothing would never be found out.
+        return _Reading(read, total, cached or (total if total >= minimum else 0))
+    # The API ran tools of its own, and gave sums over the model's passes. A later pass reads what the first left.
+    later = list(pairwise(is_result[is_result.index(False) :])).count((True, False))
+    mean = cached // (later + 1)
+    if later:
+        read -= left or mean * later
+    read = read if read >= minimum else 0
+    return _Reading(read, mean, max(min(left, read), minimum))
+
+
+def _why_cold(exchange: Exchange, usage: Usage, total: int) -> Explanation:
+    if exchange.purpose == "one_off":
+        return "one_off", "The request shares no prefix with the conversation."
+    if total < (minimum := exchange.model.cache_minimum) and not usage.cache_creation_input_tokens:
+        return "below_minimum", f"The prompt has {total:,} tokens, and the model caches none under {minimum:,}."
+    return _caching_off(exchange, usage) or ("first_use", "No earlier request had left this prefix in the cache.")
+
+
+def _caching_off(exchange: Exchange, usage: Usage) -> Explanation | None:
+    if usage.cache_read_input_tokens or usage.cache_creation_input_tokens:
+        return None
+    how = "ignored the cache markers" if exchange.ttl else "takes no cache markers"
+    return "caching_off", f"The endpoint {how}, so nothing was cached."
+
+
+def _why_missed(log: Sequence[Entry], position: int, before: Bill, exchange: Exchange, usage: Usage) -> Explanation:
+    if explanation := _caching_off(exchange, usage) or _rewrite(log, position):
+        return explanation
+    idle, lifetime = exchange.at - before.at, before.cache.kept_seconds
+    if lifetime and idle >= lifetime:
+        return "ttl_expired", f"The last request was {idle:,.0f} s earlier, and its cache lasted {lifetime:,} s."
+    if _SECONDS[exchange.ttl] > lifetime:
+        return "ttl_changed", f"The cache was written again, to last {exchange.ttl}."
+    if explanation := _side_effect(log, position, exchange.model):
+        return explanation
+    if cause := _API_CAUSES.get(reason := api_reason(exchange.message) or ""):
+        return cause, f"The API reports `{reason}`, which the log doesn't show. A gateway may be editing requests."
+    return "endpoint_lost", f"The prefix was sent unchanged after {idle:,.0f} s, and the endpoint no longer had it."
+
+
+def _rewrite(log: Sequence[Entry], position: int) -> Explanation | None:
+    """The change since a position that reaches furthest back into the prompt."""
+    since = log[position:]
+    if new := _latest(since, Prefix):
+        old = _latest(log[:position], Prefix)
+        if old and (explanation := _prefix_change(old, new)):
+            return explanation
+    replies = (entry for entry in since if isinstance(entry, Reply))
+    if _latest(since, Summary) or any(block["type"] == "compaction" for reply in replies for block in reply.blocks):
+        return "compaction", "A summary took the place of the older part of the conversation."
+    if repair := _latest(since, Repair):
+        if repair.set_aside:
+            return "tools_changed", "A tool that the endpoint refused was taken out."
+        return "history_changed", "Thinking that the endpoint refused was taken out."
+    options, earlier = _latest(since, Options), _latest(log[:position], Options)
+    if options and earlier and (changed := _changed(earlier.fields, options.fields, _CACHED_FIELDS)):
+        return "settings_changed", f"The setting {changed} changed."
+    return ("history_changed", "The prefix was rebuilt, which drops earlier thinking.") if new else None
+
+
+def _prefix_change(old: Prefix, new: Prefix) -> Explanation | None:
+    if old.model != new.model:
+        return "model_changed", f"The model changed from {old.model} to {new.model}."
+    if old.delivery != new.delivery:
+        return "delivery_changed", f"The delivery changed from {old.delivery} to {new.delivery}."
+    if old.tools != new.tools or old.directory != new.directory:
+        return "tools_changed", "The tools in the prefix changed."
+    if old.system != new.system:
+        return "system_changed", f"The system prompt changed at {where_differs(old.system, new.system)}."
+    if changed := _changed(old.settings, new.settings, sorted(old.settings.keys() | new.settings.keys())):
+        return "settings_changed", f"The setting {changed} changed."
+    return None
+
+
+def _changed(old: Json, new: Json, names: Sequence[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names if old.get(name) != new.get(name))
+
+
+def _side_effect(log: Sequence[Entry], position: int, model: Model) -> Explanation | None:
+    """Additions that make the API itself render the earlier messages anew."""
+    earlier, since = log[:position], log[position:]
+    after_summary = next((at for at in reversed(range(position)) if isinstance(log[at], Summary)), 0)
+    if any(map(_has_image, since)) and not any(map(_has_image, earlier[after_summary:])):
+        return "history_changed", "The first image in a conversation makes the API read all its messages again."
+    if model.name in ("claude-haiku-4-5", "claude-sonnet-4-5") and any(isinstance(e, Prompt) for e in since):
+        replies = (entry for entry in earlier if isinstance(entry, Reply))
+        if any(block["type"] in THINKING for reply in replies for block in reply.blocks):
+            return "history_changed", "This model drops its earlier thinking at each new prompt."
+    return None
+
+
+def _has_image(entry: Entry) -> bool:
+    return isinstance(entry, Prompt | Answer) and any(block["type"] == "image" for block in entry.content)
+
+
+def _latest(entries: Sequence[Entry], kind: type[E]) -> E | None:
+    return next((entry for entry in reversed(entries) if isinstance(entry, kind)), None)
+
+
+def _loss(missed: int, usage: Usage, model: Model) -> float | None:
+    """Tokens that weren't read were written again, as far as anything was, or else paid for as plain input."""
+    if (prices := model.prices(usage.total_input_tokens or 0)) is None:
+        return None
+    for_an_hour = min(missed, usage.cache_creation_1h_input_tokens)
+    written = min(missed, usage.cache_creation_input_tokens or 0)
+    paid = prices.of(Usage(missed - written, 0, written, 0, for_an_hour))
+    return (paid or 0.0) - missed * prices.cache_read / 1e6
