@@ -21,7 +21,9 @@ from warmloop.conversation.entries import (
 
 
 def transcript(entries: Iterable[Entry]) -> str:
-    return "\n\n".join(filter(None, map(_paragraph, entries)))
+    """Only a speaker's name starts a line, so no text from a tool can pass for the user's."""
+    paragraphs = filter(None, map(_paragraph, entries))
+    return "\n\n".join("\n  ".join(paragraph.splitlines()) for paragraph in paragraphs)
 
 
 def _paragraph(entry: Entry) -> str | None:

@@ -12,7 +12,8 @@ DEFAULT_TRIGGER = 150_000
 LOWEST_SERVER_TRIGGER = 50_000
 
 _SAFE_SHARE_OF_WINDOW = 0.75  # leaves room for one more round, and then for the summary
-_KEPT_SHARE_OF_TRIGGER = 0.1
+_EARLY_SHARE_OF_TRIGGER = 1 / 3
+_KEPT_SHARE = 0.1
 _WORTHWHILE_SHARE = 0.3
 _HIDDEN_PROMPT_TOKENS = 2_000
 
@@ -27,6 +28,8 @@ class Compaction:
     """The budget for the schemas of the tools that were in use."""
     instructions: str = ""
     """What the summary must preserve, beyond the usual."""
+    early: bool | None = None
+    """Compact from a third of the trigger on when the cache has lapsed. By default, unless `cache_ttl` is fixed."""
     server: bool = False
     """Let the API compact, on endpoints where it can."""
 
@@ -34,12 +37,19 @@ class Compaction:
         lowest = LOWEST_SERVER_TRIGGER if self.server else 1
         if self.trigger_tokens < lowest:
             raise ConfigError(f"trigger_tokens must be at least {lowest:,}, not {self.trigger_tokens:,}")
+        if self.restore_tokens < 0:
+            raise ConfigError(f"restore_tokens can't be negative, but is {self.restore_tokens:,}")
 
     def trigger(self, window: int) -> int:
         return min(self.trigger_tokens, int(window * _SAFE_SHARE_OF_WINDOW))
 
-    def kept_tokens(self, window: int) -> int:
-        return int(self.trigger(window) * _KEPT_SHARE_OF_TRIGGER)
+    def early_trigger(self, window: int, cache_ttl: str) -> int | None:
+        """The trigger once the cache has lapsed, when the whole context has to be paid for again either way."""
+        is_on = cache_ttl == "auto" if self.early is None else self.early
+        return int(self.trigger(window) * _EARLY_SHARE_OF_TRIGGER) if is_on else None
+
+    def kept_tokens(self, window: int, size: int) -> int:
+        return int(min(self.trigger(window), size) * _KEPT_SHARE)
 
 
 def context_tokens(estimate: int, last: Reply | None) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from warmloop.conversation.blocks import text_of
 from warmloop.conversation.encoding import BYTES_PER_TOKEN, estimate_tokens, to_bytes
-from warmloop.conversation.entries import Entry, SideRequest, Summary
+from warmloop.conversation.entries import Answer, Entry, Prompt, Reply, SideRequest, Summary
 from warmloop.conversation.state import Item, Round
 from warmloop.conversation.transcript import transcript
 from warmloop.policies.compaction import Compaction, context_tokens, cut, is_worthwhile
@@ -14,6 +14,7 @@ from warmloop.runtime.endpoint import RequestError
 from warmloop.runtime.model import Request, headers, next_request, send
 from warmloop.runtime.rendering import render
 from warmloop.runtime.run import Run
+from warmloop.runtime.warmth import rhythm_of
 from warmloop.telemetry.logs import get_logger
 
 log = get_logger(__name__)
@@ -25,6 +26,7 @@ _INSTRUCTION = (
     "Write the summary inside <summary></summary> tags."
 )
 _SMALLEST_PIECE = 1_000
+_WORST_OVERESTIMATE = 1.5
 
 
 def context_size(run: Run) -> int:
@@ -35,15 +37,17 @@ def context_size(run: Run) -> int:
 
 
 async def compact_if_due(run: Run) -> None:
-    state, policy, window = run.state, run.settings.compaction, run.session.model.window
+    state, settings, window = run.state, run.settings, run.session.model.window
     assert state.prefix
+    policy = settings.compaction
     if policy is None or state.mid_turn or "context_management" in state.prefix.settings:
         return
-    if context_size(run) <= policy.trigger(window) or run.turns < run.next_summary_turn:
+    early = _has_lapsed(run) and policy.early_trigger(window, settings.cache_ttl)
+    if context_size(run) <= (early or policy.trigger(window)) or run.turns < run.next_summary_turn:
         return
     rendering = render(run.conversation)
-    index = cut(state.context, rendering.sizes, policy.kept_tokens(window))
-    if not is_worthwhile(_freed(run, index), rendering.tokens):
+    index = cut(state.context, rendering.sizes, policy.kept_tokens(window, rendering.tokens))
+    if not is_worthwhile(_history_tokens(run, index) - _returning_tokens(run, index, policy), rendering.tokens):
         return
     try:
         compacted = await _compact(run, index)
@@ -55,24 +59,38 @@ async def compact_if_due(run: Run) -> None:
 
 
 async def compact_now(run: Run, *, overflowed: bool = False) -> bool:
-    """Compact however small the context is. Returns whether it got shorter."""
-    state, policy = run.state, run.settings.compaction or Compaction()
+    """Compact however small the context is. Returns whether a summary took the place of some of it."""
+    state, policy, window = run.state, run.settings.compaction or Compaction(), run.session.model.window
     if state.mid_turn or state.prefix is None:
         return False
-    sizes = render(run.conversation).sizes
-    kept_tokens = min(policy.kept_tokens(run.session.model.window), sum(sizes) // 4)
-    index = cut(state.context, sizes, kept_tokens)
-    if overflowed and sum(sizes[index:]) > sum(sizes) / 2:
-        index = len(state.context)  # the latest round is itself the trouble
-    return _freed(run, index) > 0 and await _compact(run, index, overflowed=overflowed)
+    rendering = render(run.conversation)
+    index = cut(state.context, rendering.sizes, policy.kept_tokens(window, rendering.tokens))
+    if overflowed:
+        everything = _history_tokens(run, len(state.context))
+        if rendering.tokens - everything > window * _WORST_OVERESTIMATE:
+            return False  # what can't be summarised is too long by itself, so the history is not to blame
+        if _history_tokens(run, index) < everything / 2:
+            index = len(state.context)  # the latest round is itself the trouble
+    return _history_tokens(run, index) > 0 and await _compact(run, index, overflowed=overflowed)
 
 
-def _freed(run: Run, index: int) -> int:
-    """The tokens before a cut, but for those that will be there afterwards too."""
+def _has_lapsed(run: Run) -> bool:
+    return rhythm_of(run.conversation).has_lapsed(run.settings.clock())
+
+
+def _history_tokens(run: Run, index: int) -> int:
+    """The tokens before a cut, but for the current request and what the runtime will write again afterwards."""
     older = zip(run.state.context[:index], render(run.conversation).sizes, strict=False)
-    prompt = run.state.prompt
-    freed = [size for item, size in older if item != prompt and not isinstance(item.speech, Summary)]
-    return sum(freed) if any(size > 20 for size in freed) else 0
+    return sum(
+        size for item, size in older if item is not run.state.prompt and isinstance(item.speech, Prompt | Reply | Round)
+    )
+
+
+def _returning_tokens(run: Run, index: int, policy: Compaction) -> int:
+    """Of the history before a cut, the schemas that will be loaded again at once."""
+    carriers = (each for each in _entries(run.state.context[:index]) if isinstance(each, Reply | Answer))
+    used = (found for each in carriers for found in each.found if found.tool in run.state.last_used)
+    return min(sum(estimate_tokens(found.definition) for found in used), policy.restore_tokens)
 
 
 async def _compact(run: Run, index: int, *, overflowed: bool = False) -> bool:
@@ -80,8 +98,10 @@ async def _compact(run: Run, index: int, *, overflowed: bool = False) -> bool:
     instruction = _INSTRUCTION.format(f"{policy.instructions} " if policy.instructions else "")
     text = None
     if not overflowed:
+        # Writing a lapsed history to the cache just before it is dropped would be a waste.
+        request = next_request(run, aside=instruction, prefix_only=_has_lapsed(run))
         try:
-            text = await _summarise(run, next_request(run, aside=instruction), needs_tags=True)
+            text = await _summarise(run, request, needs_tags=True)
         except RequestError as error:
             if not is_too_long(error.failure):
                 raise

@@ -2,13 +2,19 @@
 
 import json
 import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol, Self
 
 import anyio.to_thread
 
+from warmloop.conversation.entries import Entry
 from warmloop.conversation.errors import ConversationError
 from warmloop.conversation.log import Conversation
+
+_ENTRY_START = b'{"type":'
 
 
 class Store(Protocol):
@@ -16,19 +22,34 @@ class Store(Protocol):
         """Make durable whatever entries the store doesn't have yet. Calls for one run never overlap."""
 
 
+@dataclass(frozen=True, slots=True)
+class _Saved:
+    id: str
+    entries: int
+    last: Sequence[Entry]
+
+    @classmethod
+    def of(cls, conversation: Conversation) -> Self:
+        return cls(conversation.id, len(conversation.entries), conversation.entries[-1:])
+
+    def leads_to(self, conversation: Conversation) -> bool:
+        """A copy keeps the id, so that alone would let two futures be spliced together."""
+        return conversation.id == self.id and conversation.entries[self.entries - 1 : self.entries] == self.last
+
+
 class FileStore:
     """One conversation in one file, which only its owner can read.
 
-    The file is what `Conversation.to_json` gives, and then one line for each later entry. It is only ever
-    appended to, so a crash can cost no more than a last line that was never acknowledged.
+    The file is what `Conversation.to_json` gives, and then one line for each later entry. It appears whole and is
+    then only appended to, so a crash can cost no more than a last line that was never acknowledged.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        self._id: str | None = None
-        self._entries = 0
+        self._saved: _Saved | None = None
         self._size = 0
         self._whole_size = 0
+        """Without a last line that a crash has torn."""
 
     def load(self) -> Conversation:
         """Read the conversation, or begin one if there is no file."""
@@ -38,48 +59,68 @@ class FileStore:
             stored = b""
         except OSError as error:
             raise ConversationError(f"{self.path} can't be read: {error.strerror}") from error
-        self._size = self._whole_size = len(stored)
-        if not stored.strip():
-            self._id = None
-            return Conversation()
+        whole = _without_torn_line(stored)
         try:
-            conversation = self._parse(stored)
-        except ValueError as error:
-            raise ConversationError(f"{self.path} is damaged: {error}") from error
-        self._id, self._entries = conversation.id, len(conversation.entries)
-        return conversation
-
-    def _parse(self, stored: bytes) -> Conversation:
-        whole, newline, last = stored.rpartition(b"\n")
-        if newline and last.startswith(b'{"type":') and not _is_json(last):
-            stored, self._whole_size = whole, len(whole)
-        text = stored.decode("utf-8-sig").lstrip()
-        _, end = json.JSONDecoder().raw_decode(text)
-        return Conversation.from_json(text[:end], (line for line in text[end:].split("\n") if line.strip()))
+            conversation = _parse(whole) if stored.strip() else None
+        except (ValueError, RecursionError) as error:
+            raise ConversationError(f"{self.path} can't be read as a conversation: {error}") from error
+        self._size, self._whole_size = len(stored), len(whole)
+        self._saved = _Saved.of(conversation) if conversation else None
+        return conversation or Conversation()
 
     async def save(self, conversation: Conversation) -> None:
-        if self._id not in (None, conversation.id):
-            raise ConversationError(f"{self.path} holds another conversation")
-        lines = conversation.entries_to_json(self._entries) if self._id else [conversation.to_json()]
+        saved = self._saved
+        if saved and not saved.leads_to(conversation):
+            raise ConversationError(f"{self.path} holds another conversation, or another course of this one")
+        lines = conversation.entries_to_json(saved.entries) if saved else [conversation.to_json()]
         if lines:
-            await anyio.to_thread.run_sync(self._append, lines, conversation.id, len(conversation.entries))
+            await anyio.to_thread.run_sync(self._write, "\n".join(lines).encode(), _Saved.of(conversation))
 
-    def _append(self, lines: list[str], conversation_id: str, entries: int) -> None:
-        with open(self.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            if file.tell() != self._size:
-                raise ConversationError(f"{self.path} has been written to since it was loaded; load it again")
-            file.truncate(self._whole_size)
-            data = ("\n" * bool(self._whole_size) + "\n".join(lines)).encode()
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        self._size = self._whole_size = self._whole_size + len(data)
-        self._id, self._entries = conversation_id, entries
+    def _write(self, data: bytes, saved: _Saved) -> None:
+        if (self.path.stat().st_size if self.path.exists() else 0) != self._size:
+            raise ConversationError(f"{self.path} is not as this store last saw it; load it first")
+        self._size = self._whole_size = self._append(b"\n" + data) if self._saved else self._create(data)
+        self._saved = saved
+
+    def _create(self, data: bytes) -> int:
+        target = self.path.resolve()
+        descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                _write_through(file, data)
+            Path(draft).replace(target)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        return len(data)
+
+    def _append(self, data: bytes) -> int:
+        try:
+            with self.path.open("ab") as file:
+                file.truncate(self._whole_size)
+                _write_through(file, data)
+        except OSError:
+            self._size = self.path.stat().st_size  # what a full disk took is cut off by the next try
+            raise
+        return self._whole_size + len(data)
 
 
-def _is_json(line: bytes) -> bool:
-    try:
-        json.loads(line)
-    except ValueError:
-        return False
-    return True
+def _write_through(file: BinaryIO, data: bytes) -> None:
+    file.write(data)
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _parse(stored: bytes) -> Conversation:
+    text = stored.decode("utf-8-sig").lstrip()
+    _, end = json.JSONDecoder().raw_decode(text)
+    return Conversation.from_json(text[:end], (line for line in text[end:].split("\n") if line.strip()))
+
+
+def _without_torn_line(stored: bytes) -> bytes:
+    whole, newline, last = stored.rpartition(b"\n")
+    if newline and _ENTRY_START.startswith(last[: len(_ENTRY_START)]):
+        try:
+            json.loads(last)
+        except (ValueError, RecursionError):
+            return whole
+    return stored

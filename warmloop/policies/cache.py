@@ -1,0 +1,107 @@
+"""How long to cache for, and when to renew. Both go by when a conversation's requests began, and by prices.
+
+An hour's TTL costs a premium on every token written, and saves writing the context again after each *break*, a
+gap of between five minutes and an hour. After an *absence*, a longer gap, both TTLs write everything again.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+from warmloop.conversation.encoding import Json
+from warmloop.conversation.entries import Ttl
+from warmloop.policies.models import Prices
+
+LIFETIMES: dict[Ttl, int] = {"5m": 300, "1h": 3600}
+
+_MEMORY_TOKENS = 300_000  # about two contexts, so that a change of habit shows within a few compactions
+_MARGIN_TO_MOVE_UP = 1.25  # going back and forth pays for each move up
+_REFRESH_AHEAD = 60  # seconds, for the request to get there
+
+
+@dataclass(frozen=True, slots=True)
+class Rhythm:
+    """A conversation's requests so far. The sums fade as it grows, so each request costs one step."""
+
+    at: float = -math.inf
+    """When the last request began."""
+    ttl: Ttl | None = None
+    tokens: int = 0
+    """The size of the last request, or 0 if a rewrite has made its cache entries useless."""
+
+    written: float = 0
+    breaks: float = 0
+    absences: float = 0
+    usual_tokens: float = 0
+
+    @property
+    def expires(self) -> float:
+        return self.at + LIFETIMES[self.ttl] if self.ttl else -math.inf
+
+    def is_warm(self, now: float) -> bool:
+        return self.tokens > 0 and now < self.expires
+
+    def has_lapsed(self, now: float) -> bool:
+        return self.tokens > 0 and self.ttl is not None and now >= self.expires
+
+    def rewritten(self) -> Self:
+        return replace(self, tokens=0)
+
+    def after(self, at: float, tokens: int, ttl: Ttl | None) -> "Rhythm":
+        """With one more request."""
+        new, gap = (max(tokens - self.tokens, 0), at - self.at) if self.tokens else (0, 0)
+        kept = math.exp(-new / _MEMORY_TOKENS)
+        written = self.written * kept + new
+        return Rhythm(
+            at,
+            ttl,
+            tokens,
+            written,
+            breaks=self.breaks * kept + (LIFETIMES["5m"] <= gap < LIFETIMES["1h"]),
+            absences=self.absences * kept + (gap >= LIFETIMES["1h"]),
+            usual_tokens=self.usual_tokens + (tokens - self.usual_tokens) * new / (written or 1),
+        )
+
+
+def better_ttl(
+    rhythm: Rhythm, now: float, tokens: int, prices: Prices, *, warm_prefix: int = 0, most_at_stake: float = math.inf
+) -> Ttl:
+    """The TTL that would have been cheaper of late, for a request of `tokens` that begins `now`.
+
+    `warm_prefix` is the size of the prefix if it is cached although the conversation is not. No break puts it at
+    risk, and a move up writes it again. `most_at_stake` bounds the tokens that a lapse is taken to lose.
+    """
+    is_long = rhythm.ttl == "1h"
+    if not is_long and rhythm.is_warm(now):
+        return "5m"  # a move up is a full write, so it may as well wait for a lapse or a rewrite
+    seen = rhythm.after(now, tokens, rhythm.ttl)
+    size = min(max(seen.usual_tokens, tokens), most_at_stake)
+    at_stake = size if is_long else size - warm_prefix
+    saving = seen.breaks * at_stake * (prices.cache_write_5m - prices.cache_read)
+    premium = (seen.written + seen.absences * at_stake) * (prices.cache_write_1h - prices.cache_write_5m)
+    if not is_long:
+        premium = premium * _MARGIN_TO_MOVE_UP + warm_prefix * (prices.cache_write_1h - prices.cache_read)
+    return "1h" if saving > max(premium, 0) else "5m"
+
+
+def refresh_time(rhythm: Rhythm, refreshes: int, prices: Prices, *, warm_prefix: int = 0) -> float | None:
+    """When to renew the cache in a wait that has had so many refreshes, or `None` to let it lapse.
+
+    Nobody knows how long the wait will be. Stopping once the refreshes add up to the price of writing it all
+    again never costs more than twice what foresight would. A `warm_prefix` is read by each refresh, but is safe
+    without it.
+    """
+    write = prices.cache_write_1h if rhythm.ttl == "1h" else prices.cache_write_5m
+    saving = (rhythm.tokens - warm_prefix) * (write - prices.cache_read)
+    is_cheaper = (refreshes + 1) * rhythm.tokens * prices.cache_read < saving
+    return rhythm.expires - _REFRESH_AHEAD if is_cheaper else None
+
+
+def allows_refresh(fields: Json) -> bool:
+    """Whether the API takes `max_tokens: 0` beside these fields of a request."""
+    match fields:
+        case {"thinking": {"type": "enabled"}} | {"tool_choice": {"type": "any" | "tool"}}:
+            return False
+        case {"output_config": {"format": dict()}}:
+            return False
+    return True
