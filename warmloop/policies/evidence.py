@@ -1,0 +1,148 @@
+"""What the token counts of real responses prove about an endpoint.
+
+Our own estimates can be out by a factor of two, and a cache can miss for many innocent reasons. So each judgement
+either leaves that much room, or is only a doubt, which a probe or a token count then settles.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from warmloop.conversation.blocks import SERVER_SEARCH, THINKING, is_server_search
+from warmloop.conversation.encoding import Json, estimate_tokens
+from warmloop.conversation.entries import Answer, Entry, Options, Prefix, Preload, Prompt, Repair, Reply, Summary
+from warmloop.conversation.usage import Bill, Usage
+
+_HIDDEN_PROMPT = 600
+_SHORTEST_TTL = 300
+_LEAST_VISIBLE_SCHEMA = 40
+_PLAIN_BLOCKS = THINKING | {"text", "tool_use"}
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """Two requests, the second of which extends the first, and each of which took one pass of the model."""
+
+    before: Bill
+    after: Bill
+    schema_tokens: int
+    """Our estimate of the definitions that were found between them."""
+    adds_image: bool
+
+    @property
+    def growth(self) -> int:
+        return _total(self.after) - _total(self.before)
+
+
+def step_to(reply: Reply, earlier: Sequence[Entry]) -> Step | None:
+    """The step from the last reply in a log to the next one, if their counts can be compared."""
+    schema_tokens, adds_image = 0, False
+    for entry in reversed(earlier):
+        match entry:
+            case Reply():
+                comparable = all(is_one_pass(each) and _total(each.bill) for each in (entry, reply))
+                return Step(entry.bill, reply.bill, schema_tokens, adds_image) if comparable else None
+            case Prefix() | Summary() | Repair() | Options():
+                return None
+        if isinstance(entry, Preload) or (isinstance(entry, Answer) and not entry.is_error):
+            schema_tokens += sum(estimate_tokens(found.definition) for found in entry.found)
+        if isinstance(entry, Prompt | Answer):
+            adds_image |= any(block["type"] in ("image", "document") for block in entry.content)
+    return None
+
+
+def is_one_pass(reply: Reply) -> bool:
+    """With a server tool or a compaction, the counts are sums over several prompts."""
+    return all(block["type"] in _PLAIN_BLOCKS for block in reply.message["content"])
+
+
+def blanked(step: Step) -> Literal["surely", "perhaps"] | None:
+    """Whether the prompt failed to grow by the definitions that its new references stand for."""
+    if step.schema_tokens < _LEAST_VISIBLE_SCHEMA:
+        return None
+    if 0 <= step.growth < step.schema_tokens / 4:
+        return "surely"
+    scale = min(_total(step.before) / max(step.before.estimated_tokens, 1), 1)
+    halfway = step.after.estimated_tokens - step.before.estimated_tokens - step.schema_tokens / 2
+    return "perhaps" if step.growth < scale * halfway else None
+
+
+def catalog_loaded(reply: Reply, catalog_tokens: int) -> bool:
+    """Whether a catalog that was sent deferred, for the API's search, was in the prompt."""
+    content = reply.message["content"]
+    if not all(block["type"] in _PLAIN_BLOCKS or is_server_search(block) for block in content):
+        return False
+    passes = 1 + sum(block["type"] == "tool_search_tool_result" for block in content)
+    expected = reply.bill.estimated_tokens + sum(estimate_tokens(found.definition) for found in reply.found)
+    return _total(reply.bill) / passes > 2.2 * (expected + _HIDDEN_PROMPT) + 0.3 * catalog_tokens
+
+
+def demoted_search(message: Json) -> bool:
+    """Whether we are asked to run the API's own search tool."""
+    return any(block["type"] == "tool_use" and block["name"].startswith(SERVER_SEARCH) for block in message["content"])
+
+
+def dropped_ttl(reply: Reply) -> bool:
+    """Whether a request marked for an hour was written for five minutes, as only the server's own markers are."""
+    written = (reply.message.get("usage") or {}).get("cache_creation") or {}
+    is_short = written.get("ephemeral_5m_input_tokens") and not written.get("ephemeral_1h_input_tokens")
+    return bool(is_short) and is_one_pass(reply)
+
+
+def looks_miscounted(reply: Reply) -> bool:
+    """Whether the reported input is far enough from our estimate to be worth a second opinion."""
+    total, estimate = _total(reply.bill), reply.bill.estimated_tokens
+    return is_one_pass(reply) and total > 0 and not estimate / 5 < total < 1.25 * estimate + _HIDDEN_PROMPT
+
+
+def miscounted(usage: Usage, counted: int, estimate: int) -> str | None:
+    """How usage contradicts `count_tokens`. A gateway may count by another route, so to differ is not enough."""
+    total, plain = usage.total_input_tokens or 0, usage.input_tokens or 0
+    if abs(total - 2 * counted) <= counted / 50:
+        return f"usage reported {total:,} input tokens, twice the {counted:,} that count_tokens gave"
+    if abs(plain - counted) <= counted / 100 and total > counted * 1.1:
+        return f"usage counted {total - plain:,} cached tokens as plain input too"
+    if 0 < total < min(counted, estimate) / 5:
+        return f"usage reported {total:,} input tokens, where count_tokens gave {counted:,}"
+    return None
+
+
+@dataclass(frozen=True, slots=True)
+class CacheRecord:
+    """How an endpoint's cache has fared lately, in requests that should have hit it."""
+
+    discovery_misses: int = 0
+    """In a row."""
+    holds_otherwise: bool = False
+    is_erratic: bool = False
+    """It has missed with no discovery too, as when one alias is spread over several backends."""
+    silences: int = 0
+    """Requests in a row that reported neither a read nor a write."""
+
+    @property
+    def breaks_at_discoveries(self) -> bool:
+        return self.discovery_misses >= 2 and self.holds_otherwise and not self.is_erratic
+
+    @property
+    def is_off(self) -> bool:
+        return self.silences >= 3
+
+    def after(self, step: Step, minimum: int) -> "CacheRecord":
+        before, usage = step.before.usage, step.after.usage
+        read = usage.cache_read_input_tokens
+        is_fresh = step.after.at - step.before.at < _SHORTEST_TTL
+        if read is None or step.adds_image or not is_fresh or _total(step.before) < minimum:
+            return self
+        record = replace(self, silences=0 if read or usage.cache_creation_input_tokens else self.silences + 1)
+        # An endpoint that reports no writes caches by itself, and so keeps all that it is sent.
+        kept = _total(step.before) - (0 if before.cache_creation_input_tokens is None else before.input_tokens or 0)
+        if kept < minimum:
+            return record
+        is_hit = read >= 0.75 * kept
+        if step.schema_tokens:
+            return replace(record, discovery_misses=0 if is_hit else self.discovery_misses + 1)
+        return replace(record, holds_otherwise=True) if is_hit else replace(record, is_erratic=True)
+
+
+def _total(bill: Bill) -> int:
+    return bill.usage.total_input_tokens or 0

@@ -1,0 +1,85 @@
+"""Small requests that each put one question to an endpoint, and how to read the answers without its tokenizer."""
+
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+from warmloop.conversation.blocks import text_block
+from warmloop.conversation.encoding import Json
+from warmloop.policies.delivery import Feature
+
+Handling: TypeAlias = Literal["deferred", "blanked", "loaded"]
+
+REFERENCED_TOKENS = 1_500
+UNREFERENCED_TOKENS = 4_000
+
+_GREETING: Json = {"role": "user", "content": [text_block("Say OK.")]}
+
+
+def filler(tokens: int) -> str:
+    """Words this short are one token each in any vocabulary, and in our own estimate too."""
+    return "a to " * (tokens // 2)
+
+
+def tool(name: str, tokens: int = 0, **fields: object) -> Json:
+    schema = {"type": "object", "properties": {}, "additionalProperties": False}
+    return {"name": name, "description": filler(tokens) or "Does nothing.", "input_schema": schema, **fields}
+
+
+def search(call_id: str, names: Sequence[str]) -> list[Json]:
+    """A search as the runtime writes one. The text closes the turn, which then needs no thinking."""
+    references = [{"type": "tool_reference", "tool_name": name} for name in names]
+    result = {"type": "tool_result", "tool_use_id": call_id, "content": references}
+    return [
+        {"role": "assistant", "content": [{"type": "tool_use", "id": call_id, "name": "find", "input": {}}]},
+        {"role": "user", "content": [result, text_block("Say OK.")]},
+    ]
+
+
+def control() -> Json:
+    """Uses no feature, so whatever stops it is not about one."""
+    return {"tools": [tool("find")], "messages": [_GREETING]}
+
+
+def deferral() -> Json:
+    """Refers to one deferred tool and leaves a larger one alone. See `handling`."""
+    return {
+        "tools": [
+            tool("find"),
+            tool("found", REFERENCED_TOKENS, defer_loading=True),
+            tool("hidden", UNREFERENCED_TOKENS, defer_loading=True),
+        ],
+        "messages": [_GREETING, *search("toolu_probe", ["found"])],
+    }
+
+
+def handling(input_tokens: int) -> Handling:
+    """What became of the `deferral` probe's tools. The bounds allow for a hidden prompt, and for doubled counts."""
+    if input_tokens < REFERENCED_TOKENS * 0.95:
+        return "blanked"
+    return "deferred" if input_tokens < (REFERENCED_TOKENS + UNREFERENCED_TOKENS) * 0.9 else "loaded"
+
+
+def dangling_reference() -> Json:
+    """An endpoint that expands references has to refuse this. It is tiny, so even a slow one answers soon."""
+    tools = [tool("find"), tool("hidden", defer_loading=True)]
+    return {"tools": tools, "messages": [_GREETING, *search("toolu_probe", ["absent"])]}
+
+
+def using(feature: str) -> Json:
+    """The control with one feature added. A beta goes in the headers, so it adds nothing here."""
+    schema = tool("")["input_schema"]
+    marker = {"type": "ephemeral"}
+    additions: dict[str, Json] = {
+        Feature.SERVER_SEARCH: {
+            "tools": [
+                {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"},
+                tool("hidden", defer_loading=True),
+            ]
+        },
+        Feature.STRICT: {"tools": [tool("find", strict=True)]},
+        Feature.STRUCTURED_OUTPUT: {"output_config": {"format": {"type": "json_schema", "schema": schema}}},
+        Feature.SERVER_COMPACTION: {"context_management": {"edits": [{"type": "compact_20260112"}]}},
+        Feature.ONE_HOUR_TTL: {"system": [text_block("Be brief.") | {"cache_control": marker | {"ttl": "1h"}}]},
+        Feature.CACHE_MARKERS: {"system": [text_block("Be brief.") | {"cache_control": marker}]},
+    }
+    return control() | additions.get(feature, {})

@@ -1,0 +1,140 @@
+"""Sending probes. A failure counts against a feature only if it names it, or a request without it gets through.
+
+A probe holds nothing of any conversation, so what it shows is true of the endpoint. The run that sends it pays.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+import anyio
+
+from warmloop.conversation.encoding import Json, estimate_tokens, to_bytes
+from warmloop.conversation.entries import SideRequest
+from warmloop.conversation.usage import UNKNOWN_USAGE, Bill
+from warmloop.policies import evidence, fallback, probe
+from warmloop.policies.delivery import Feature
+from warmloop.policies.retry import Failure
+from warmloop.runtime.endpoint import RequestError
+from warmloop.runtime.knowledge import Finding
+from warmloop.runtime.model import Request, headers, send_unstreamed
+from warmloop.runtime.run import Run
+
+DEADLINE_SECONDS = 30.0
+_COUNT_DEADLINE_SECONDS = 10.0
+# The rest of `extra_body` goes along, since a gateway may route by it.
+_SHAPES_THE_REPLY = ("thinking", "tool_choice", "output_config", "context_management", "container", "mcp_servers")
+_COUNTED = ("model", "system", "tools", "messages", "thinking", "tool_choice")
+
+
+async def probe_deferral(run: Run, *, may_be_slow: bool) -> Finding:
+    """Whether the endpoint hides deferred tools and expands references."""
+    try:
+        betas = _betas(run, Feature.DEFERRAL)
+        counted = await count_tokens(run, _request(run, probe.deferral(), betas)) if may_be_slow else None
+        # A slow server can take minutes over all the tools. But counting may take another route than messages do.
+        is_doubtful = counted and probe.handling(counted) == "loaded"
+        if is_doubtful and isinstance(await _ask(run, probe.dangling_reference(), betas), Bill):
+            return Finding(broken="deferred tools are counted as input, and references are not checked")
+        outcome = await _try(run, Feature.DEFERRAL, probe.deferral(), counted)
+    except TimeoutError:
+        return Finding(unproven=f"a probe got no answer in {DEADLINE_SECONDS:g} seconds")
+    if isinstance(outcome, Finding):
+        return outcome
+    if (tokens := outcome.usage.total_input_tokens or (counted if Feature.USAGE in run.lost else None)) is None:
+        return Finding(unproven="responses have no token counts to show that references are expanded")
+    faults = {
+        "blanked": f"references are dropped: a probe with one to {probe.REFERENCED_TOKENS:,} tokens took {tokens:,}",
+        "loaded": f"deferred tools are put in the prompt: a probe of them took {tokens:,} tokens",
+    }
+    return Finding(broken=faults.get(probe.handling(tokens)))
+
+
+async def probe_feature(run: Run, feature: str) -> Finding:
+    """Whether the endpoint accepts a feature in a request that has nothing else to object to."""
+    try:
+        outcome = await _try(run, feature, probe.using(feature))
+    except TimeoutError:
+        return Finding(inconclusive="a probe got no answer")
+    return outcome if isinstance(outcome, Finding) else Finding()
+
+
+async def count_tokens(run: Run, request: Request) -> int | None:
+    """The endpoint's own count of a request's input, which is free. Many endpoints have none."""
+    body = to_bytes({key: value for key, value in json.loads(request.body).items() if key in _COUNTED})
+    with anyio.move_on_after(_COUNT_DEADLINE_SECONDS):
+        try:
+            answer = await run.session.endpoint.post("/v1/messages/count_tokens", body, request.headers)
+        except RequestError:
+            return None
+        count = answer.get("input_tokens", answer.get("inputTokens"))
+        return count if isinstance(count, int) and count > 0 else None
+    return None
+
+
+def distrust_usage(run: Run, bill: Bill, counted: int | None) -> Bill:
+    """The bill, or an unknown one if the endpoint's own count shows that its usage can't be trusted."""
+    if counted and (why := evidence.miscounted(bill.usage, counted, bill.estimated_tokens)):
+        run.session.knowledge.lose(Feature.USAGE, why, run.settings.clock())
+        return Bill(bill.at, UNKNOWN_USAGE, None, bill.estimated_tokens)
+    return bill
+
+
+async def _try(run: Run, feature: str, prompt: Json, counted: int | None = None) -> Bill | Finding:
+    """The bill for a probe that was answered, or what its failure shows."""
+    betas = _betas(run, feature)
+    failure = await _ask(run, prompt, betas, counted)
+    if isinstance(failure, Bill):
+        return failure
+    why = fallback.evidence(failure)
+    others = [f"beta:{beta}" for beta in run.settings.betas if beta in betas and f"beta:{beta}" != feature]
+    if refused := fallback.named(failure, others):
+        without = replace(run, suspects={**run.suspects, **dict.fromkeys(refused, why)}, _real=run)
+        return await _try(without, feature, prompt, counted)
+    if fallback.named(failure, [feature]):
+        return Finding(broken=why)
+    if not fallback.may_be_about_a_feature(failure):
+        return Finding(inconclusive=why)
+    if not isinstance(await _ask(run, probe.control(), _betas(run, None, without=feature)), Bill):
+        return Finding(inconclusive=why)
+    if not fallback.is_refusal(failure):
+        # An outage may have ended just in time for the control.
+        if isinstance(again := await _ask(run, prompt, betas, counted), Bill):
+            return again
+        if not fallback.may_be_about_a_feature(again):
+            return Finding(inconclusive=why)
+    return Finding(broken=why)
+
+
+async def _ask(run: Run, prompt: Json, betas: Sequence[str], counted: int | None = None) -> Bill | Failure:
+    request, at = _request(run, prompt, betas), run.settings.clock()
+    try:
+        with anyio.fail_after(DEADLINE_SECONDS):
+            response = await send_unstreamed(run, request)
+    except RequestError as error:
+        return error.failure
+    except TimeoutError:
+        await run.append(SideRequest("probe", Bill(at, UNKNOWN_USAGE, None, request.tokens)))
+        raise
+    bill = distrust_usage(run, response.bill, counted)
+    await run.append(SideRequest("probe", bill))
+    return bill
+
+
+def _request(run: Run, prompt: Json, betas: Sequence[str]) -> Request:
+    settings = run.settings
+    extra = {key: value for key, value in settings.extra_body.items() if key not in _SHAPES_THE_REPLY}
+    metadata = {"metadata": settings.metadata} if settings.metadata else {}
+    body = {**extra, **metadata, "model": settings.model, "max_tokens": 1, **prompt}
+    return Request(to_bytes(body), headers(run, betas), estimate_tokens(prompt))
+
+
+def _betas(run: Run, feature: str | None, *, without: str = "") -> list[str]:
+    """The application's betas, which may be what turns a feature on, and the feature's own."""
+    lost = run.lost
+    betas = [beta for beta in run.settings.betas if f"beta:{beta}" not in lost and f"beta:{beta}" != without]
+    if feature in (Feature.DEFERRAL, Feature.SERVER_SEARCH):
+        betas += filter(None, [run.session.endpoint.deferral_beta])
+    elif feature == Feature.SERVER_COMPACTION:
+        betas.append(probe.COMPACTION_BETA)
+    return betas
