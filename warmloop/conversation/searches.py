@@ -30,7 +30,7 @@ def searches_in(entry: Entry, before: State) -> list[Search]:
     if name != "search_tools" and not name.startswith(SERVER_SEARCH):
         return []
     query, tools = _query(given), (*(each.tool for each in entry.found), *entry.recalled)
-    return [Search(query, tools, entry.found, getattr(entry, "missed", ()) if tools else (query,))]
+    return [Search(query, tools, entry.found, entry.missed if tools else (query,))]
 
 
 def _server_searches(reply: Reply, before: State) -> list[Search]:

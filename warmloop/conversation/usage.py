@@ -115,6 +115,11 @@ class CacheDiagnosis:
         """Whether tokens that should have been read were paid for again."""
         return self.outcome in ("partial", "miss")
 
+    @property
+    def missed_tokens(self) -> int:
+        read = self.read_tokens if self.outcome == "partial" else 0
+        return max(self.expected_tokens - (read or 0), 0) if self.is_miss else 0
+
 
 @dataclass(frozen=True, slots=True)
 class Bill:

@@ -4,7 +4,6 @@ Each bill says what its request left in the cache. The next is held to that, and
 explain any shortfall. Where figures are inexact, they are read so as to raise no alarm.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -53,11 +52,12 @@ class Exchange:
     at: float
     ttl: Ttl | None
     model: Model
+    estimated_tokens: int
     message: Json
 
 
 class _Reading(NamedTuple):
-    """What the first pass of the model read, out of how much, and what the last left behind."""
+    """What the first pass of the model read, out of how much, and what the request left for the next."""
 
     read: int
     total: int
@@ -71,7 +71,7 @@ def diagnose(log: Sequence[Entry], exchange: Exchange) -> CacheDiagnosis:
         return CacheDiagnosis(detail="The endpoint doesn't report what it read from the cache.")
     position, before = _previous(log, exchange.purpose)
     left = before.cache.kept_tokens if before else 0
-    read, total, kept = _reading(exchange, left)
+    read, total, kept = _reading(exchange, before)
     expected = min(left, total) if total >= exchange.model.cache_minimum else 0
     hit = CacheDiagnosis(
         "hit",
@@ -90,43 +90,9 @@ def diagnose(log: Sequence[Entry], exchange: Exchange) -> CacheDiagnosis:
         return replace(hit, outcome="cold", cause=cause, detail=detail)
     cause, detail = _why_missed(log, position, before, exchange, usage)
     outcome: CacheOutcome = "partial" if read else "miss"
-    return replace(hit, outcome=outcome, cause=cause, detail=detail, lost=_loss(expected - read, usage, exchange.model))
-
-
-def with_unstable_system(
-    first_use: CacheDiagnosis, system: str, earlier: Sequence[str], prefix_tokens: int, usage: Usage, model: Model
-) -> CacheDiagnosis:
-    """Think again about a cold first request, given the system prompts of conversations with the same tools."""
-    shared = min(prefix_tokens, first_use.kept_tokens)
-    if shared < model.cache_minimum or (variant := unstable_variant(system, earlier)) is None:
-        return first_use
     return replace(
-        first_use,
-        outcome="miss",
-        cause="system_unstable",
-        detail=f"The system prompt is different in each conversation, from {where_differs(variant, system)}. "
-        "Pass the part that changes as the run's `background`.",
-        expected_tokens=shared,
-        lost=_loss(shared, usage, model),
+        hit, outcome=outcome, cause=cause, detail=detail, lost=money_lost(expected - read, usage, exchange.model)
     )
-
-
-def unstable_variant(system: str, earlier: Sequence[str]) -> str | None:
-    """The latest near copy of a system prompt, if no such copy has ever served two conversations.
-
-    One copy is enough where only words with digits differ, as dates and ids do. Otherwise it takes two.
-    """
-    words = set(system.split())
-    shape = _without_numbers(system)
-    twins = [each for each in earlier if _without_numbers(each) == shape]
-    near = twins or [each for each in earlier if len(words.intersection(each.split())) >= 0.7 * len(words) > 0]
-    if system in near or len(set(near)) < len(near) or len(near) < (1 if twins else 2):
-        return None
-    return near[-1]
-
-
-def _without_numbers(text: str) -> list[str]:
-    return ["0" if not word.isalpha() and re.search(r"\d", word) else word for word in text.split()]
 
 
 def where_differs(old: str, new: str) -> str:
@@ -159,24 +125,34 @@ def _previous(log: Sequence[Entry], purpose: Purpose) -> tuple[int, Bill | None]
     return 0, None
 
 
-def _reading(exchange: Exchange, left: int) -> _Reading:
-    minimum = exchange.model.cache_minimum
-    first, *_ = listed = Usage.iterations(exchange.message["usage"])
+def _reading(exchange: Exchange, before: Bill | None) -> _Reading:
+    first, *others = Usage.iterations(exchange.message["usage"])
     read, total = first.cache_read_input_tokens or 0, first.total_input_tokens or 0
     cached = read + (first.cache_creation_input_tokens or 0)
     if exchange.purpose in ("one_off", "prefix"):
         return _Reading(read, total, 0)
     is_result = ["tool_use_id" in block for block in exchange.message.get("content") or ()]
-    if len(listed) > 1 or not cached or (False, True) not in pairwise(is_result):
-        # What an endpoint should have cached counts too, or one that caches nothing would never be found out.
-        return _Reading(read, total, cached or (total if total >= minimum else 0))
-    # The API ran tools of its own, and gave sums over the model's passes. A later pass reads what the first left.
-    later = list(pairwise(is_result[is_result.index(False) :])).count((True, False))
-    mean = cached // (later + 1)
-    if later:
-        read -= left or mean * later
-    read = read if read >= minimum else 0
-    return _Reading(read, mean, max(min(left, read), minimum))
+    if cached and not others and (False, True) in pairwise(is_result):
+        later_passes = list(pairwise(is_result[is_result.index(False) :])).count((True, False))
+        return _from_sums(first, later_passes, exchange.estimated_tokens, before)
+    # What an endpoint should have cached counts too, or one that caches nothing would never be found out.
+    return _Reading(read, total, cached or (total if total >= exchange.model.cache_minimum else 0))
+
+
+def _from_sums(sums: Usage, later_passes: int, estimate: int, before: Bill | None) -> _Reading:
+    """Where the API runs tools of its own, it adds up the model's passes. Each later one reads the whole request."""
+    reads, writes = sums.cache_read_input_tokens or 0, sums.cache_creation_input_tokens or 0
+    mean = (reads + writes) // (later_passes + 1)
+    if not later_passes:
+        return _Reading(reads, mean, min(mean, estimate))
+    left = before.cache.kept_tokens if before else 0
+    # Our estimate of what was added since errs high, though by less than half.
+    least_request = left + max(estimate - before.estimated_tokens, 0) // 2 if before else 0
+    most_read = reads - later_passes * least_request
+    # A first pass that read nothing would have left at least an average pass to be written.
+    if writes >= mean and (not left or most_read < left):
+        return _Reading(0, mean, min(reads // later_passes, estimate))
+    return _Reading(max(most_read, mean - writes), mean, min(reads // (later_passes + 1), estimate))
 
 
 def _why_cold(exchange: Exchange, usage: Usage, total: int) -> Explanation:
@@ -268,7 +244,7 @@ def _latest(entries: Sequence[Entry], kind: type[E]) -> E | None:
     return next((entry for entry in reversed(entries) if isinstance(entry, kind)), None)
 
 
-def _loss(missed: int, usage: Usage, model: Model) -> float | None:
+def money_lost(missed: int, usage: Usage, model: Model) -> float | None:
     """Tokens that weren't read were written again, as far as anything was, or else paid for as plain input."""
     if (prices := model.prices(usage.total_input_tokens or 0)) is None:
         return None

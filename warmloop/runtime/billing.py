@@ -1,53 +1,43 @@
 """What a response cost, and how it fared with the cache. The work for a request doesn't grow with the catalog."""
 
 from collections import deque
+from dataclasses import replace
 from functools import reduce
 from weakref import WeakKeyDictionary
 
 from warmloop.conversation.encoding import Json, estimate_tokens
 from warmloop.conversation.usage import UNKNOWN_USAGE, Bill, CacheDiagnosis, Usage, add_known
 from warmloop.policies.delivery import Feature
-from warmloop.policies.diagnosis import Exchange, Purpose, diagnose, with_unstable_system
-from warmloop.policies.models import Model
+from warmloop.policies.diagnosis import Exchange, Purpose, diagnose
+from warmloop.policies.openings import REMEMBERED, Opening, beside_others
 from warmloop.runtime.knowledge import Knowledge
-from warmloop.runtime.rendering import render
 from warmloop.runtime.run import Run
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.tool import Tool
 
-_REMEMBERED_OPENINGS = 16
 _SAMPLED_TOOLS = 200
 
 # An agent's system prompt never changes, so one with the time in it shows only across agents.
-_openings: "WeakKeyDictionary[Knowledge, deque[tuple[str, str]]]" = WeakKeyDictionary()
+_openings: "WeakKeyDictionary[Knowledge, deque[Opening]]" = WeakKeyDictionary()
 _catalog_sizes: "WeakKeyDictionary[Catalog, tuple[object, int]]" = WeakKeyDictionary()
 
 
 def bill_for(run: Run, purpose: Purpose, estimated_tokens: int, message: Json, at: float) -> Bill:
-    model, options = run.session.model, run.state.options
+    state, model = run.state, run.session.model
     usage, cost, cache = UNKNOWN_USAGE, None, CacheDiagnosis(detail="The endpoint reports no usable token counts.")
     if message.get("usage") and Feature.USAGE not in run.lost:
         usage = Usage.reported(message["usage"])
         # Each pass of the model is priced by the size of its own prompt.
         cost = reduce(add_known, map(model.cost, Usage.iterations(message["usage"])))
-        ttl = options.ttl if options else None
-        cache = diagnose(run.conversation.entries, Exchange(purpose, at, ttl, model, message))
-        if purpose == "turn" and run.state.reply is None and not cache.expected_tokens:
-            cache = _beside_other_conversations(run, cache, usage, model)
-    return Bill(at, usage, cost, estimated_tokens, cache, model.name, _catalog_tokens(run))
-
-
-def _beside_other_conversations(run: Run, cache: CacheDiagnosis, usage: Usage, model: Model) -> CacheDiagnosis:
-    prefix = run.state.prefix
-    assert prefix
-    openings = _openings.setdefault(run.session.knowledge, deque(maxlen=_REMEMBERED_OPENINGS))
-    if cache.cause == "first_use":
-        earlier = [system for tools, system in openings if tools == prefix.tools_digest]
-        rendering = render(run.conversation)
-        share = rendering.prefix_tokens / rendering.tokens
-        cache = with_unstable_system(cache, prefix.system, earlier, round(cache.kept_tokens * share), usage, model)
-    openings.append((prefix.tools_digest, prefix.system))
-    return cache
+        ttl = state.options.ttl if state.options else None
+        cache = diagnose(run.conversation.entries, Exchange(purpose, at, ttl, model, estimated_tokens, message))
+    bill = Bill(at, usage, cost, estimated_tokens, cache, model.name, _catalog_tokens(run))
+    if purpose == "turn" and state.prefix and not state.reply:
+        openings = _openings.setdefault(run.session.knowledge, deque(maxlen=REMEMBERED))
+        opening = Opening(run.conversation.id, state.prefix, bill)
+        bill = replace(bill, cache=beside_others(opening, openings, model))
+        openings.append(opening)
+    return bill
 
 
 def _catalog_tokens(run: Run) -> int:

@@ -16,7 +16,6 @@ from warmloop.conversation.usage import Bill
 from warmloop.policies import retry
 from warmloop.policies.delivery import defers
 from warmloop.policies.diagnosis import Purpose
-from warmloop.policies.models import model_named
 from warmloop.runtime import tracing
 from warmloop.runtime.billing import bill_for
 from warmloop.runtime.endpoint import RequestError
@@ -112,7 +111,12 @@ def headers(run: Run, beta_names: Sequence[str]) -> dict[str, str]:
 
 
 async def send(
-    run: Run, request: Request, *, show: bool = False, on_start: Callable[[], None] = lambda: None
+    run: Run,
+    request: Request,
+    *,
+    show: bool = False,
+    on_start: Callable[[], None] = lambda: None,
+    retries: int | None = None,
 ) -> Response:
     """Stream a reply. With `show`, its text goes to the run's listener as it arrives."""
 
@@ -125,10 +129,11 @@ async def send(
                 if reader.message:
                     run.record(SideRequest("discarded", _bill(run, request, reader.message, at, call)))
                 raise
-            _note_model(run, reader.message.get("model"), received.get("x-litellm-model-name"))
+            _note_model(run, received.get("x-litellm-model-name"), reader.message.get("model"))
             return Response(reader.message, _bill(run, request, reader.message, at, call), reader.unfinished)
 
-    return await _dropping_diagnostics(run, request, lambda sent: _with_retries(run, partial(attempt, sent)))
+    attempts = 1 + (run.settings.max_retries if retries is None else retries)
+    return await _dropping_diagnostics(run, request, lambda sent: _with_retries(run, partial(attempt, sent), attempts))
 
 
 async def send_unstreamed(run: Run, request: Request) -> Response:
@@ -138,6 +143,8 @@ async def send_unstreamed(run: Run, request: Request) -> Response:
         at = run.settings.clock()
         with tracing.model_call(run, request.purpose) as call:
             message = await run.session.endpoint.post("/v1/messages", request.body, request.headers)
+            if run.session.knowledge.served_model is None:  # a header of an earlier stream knows better
+                _note_model(run, message.get("model"))
             return Response(message, _bill(run, request, message, at, call))
 
     return await _dropping_diagnostics(run, request, attempt)
@@ -155,7 +162,7 @@ async def _dropping_diagnostics(run: Run, request: Request, ask: Callable[[Reque
     return answer
 
 
-async def _with_retries(run: Run, attempt: Callable[[], Awaitable[T]]) -> T:
+async def _with_retries(run: Run, attempt: Callable[[], Awaitable[T]], attempts: int) -> T:
     def failure_of(call: RetryCallState) -> retry.Failure:
         error = call.outcome and call.outcome.exception()
         assert isinstance(error, RequestError)
@@ -168,7 +175,7 @@ async def _with_retries(run: Run, attempt: Callable[[], Awaitable[T]]) -> T:
 
     retrying = AsyncRetrying(
         retry=retry_if_exception(lambda error: isinstance(error, RequestError) and error.failure.is_transient),
-        stop=stop_after_attempt(run.settings.max_retries + 1),
+        stop=stop_after_attempt(attempts),
         wait=lambda call: retry.delay(failure_of(call), call.attempt_number, random.random()),
         before_sleep=announce,
         sleep=tracing.wait_to_retry,
@@ -178,10 +185,9 @@ async def _with_retries(run: Run, attempt: Callable[[], Awaitable[T]]) -> T:
 
 
 def _note_model(run: Run, *names: object) -> None:
-    """Behind an alias, the response may still say which model answered."""
-    given = [name for name in names if isinstance(name, str) and name]
-    if given:
-        run.session.knowledge.served_model = next((each for each in given if model_named(each).version), given[0])
+    """Behind an alias, the response may still say which model answered. The first name given wins."""
+    if name := next((each for each in names if isinstance(each, str) and each), None):
+        run.session.knowledge.served_model = name
 
 
 def _bill(run: Run, request: Request, message: Json, at: float, call: tracing.ModelCall) -> Bill:

@@ -65,7 +65,7 @@ def step(name: str) -> Callable[[Callable[P, Awaitable[T]]], Callable[P, Corouti
 def agent_run(drive: Step[P, Result[Any]]) -> Step[P, Result[Any]]:
     @wraps(drive)
     async def traced(run: Run, /, *args: P.args, **kwargs: P.kwargs) -> Result[Any]:
-        name, conversation, bound = _agent_name(run), run.conversation.id, get_contextvars()
+        name, conversation, bound = run.settings.name, run.conversation.id, get_contextvars()
         run_id = str((bound.get("conversation_id") == conversation and bound.get("run_id")) or uuid.uuid4().hex)
         labels = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": metrics.agent_label(name)}
         attributes = labels | {
@@ -95,10 +95,6 @@ def agent_run(drive: Step[P, Result[Any]]) -> Step[P, Result[Any]]:
                 _close_run(run, tally, labels, perf_counter() - started)
 
     return traced
-
-
-def _agent_name(run: Run) -> str:
-    return getattr(run.settings, "name", "agent")
 
 
 def _exchange(run: Run, result: Result[Any]) -> Json:

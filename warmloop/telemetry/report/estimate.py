@@ -1,0 +1,69 @@
+"""What a conversation would have cost with every tool loaded. Each assumption favours loading everything.
+
+It makes no searches, probes or broken-off requests. It loses its cache only where the real conversation did for a
+reason that has nothing to do with search.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from warmloop.conversation.entries import Reply
+from warmloop.conversation.usage import Usage
+from warmloop.telemetry.report.ledger import Request, priced_as
+
+_LOSES_ALL = (
+    "first_use",
+    "below_minimum",
+    "ttl_expired",
+    "ttl_changed",
+    "model_changed",
+    "tools_changed",
+    "system_changed",
+    "system_unstable",
+)
+_LOSES_MESSAGES = ("compaction", "settings_changed", "history_changed")
+
+
+class Estimate(NamedTuple):
+    cost: float
+    catalog_tokens: int
+    fits: bool
+    """Whether every request would have fitted the model's window."""
+
+
+def with_everything_loaded(requests: Sequence[Request]) -> Estimate | None:
+    """`None` where a price or a count is unknown."""
+    cost, fits, cached = 0.0, True, None
+    for request in requests:
+        if request.kind in ("probe", "discarded"):
+            continue
+        bill, model = request.bill, priced_as(request.bill)
+        cause, tools = bill.cache.cause, 0 if bill.cache.cause == "one_off" else bill.catalog_tokens
+        if cause in _LOSES_ALL:
+            cached = 0
+        elif cached is None or cause in _LOSES_MESSAGES:
+            cached = tools
+        if _only_searches(request):
+            continue
+        size = _prompt_tokens(request) + max(tools - request.schema_tokens, 0)
+        usage = Usage(size, output_tokens=bill.usage.output_tokens)
+        if cause not in ("one_off", "caching_off") and size >= model.cache_minimum:
+            read = min(cached, size)
+            for_an_hour = size - read if bill.cache.kept_seconds > 300 else 0
+            usage, cached = Usage(0, read, size - read, usage.output_tokens, for_an_hour), size
+        if (price := model.cost(usage)) is None:
+            return None
+        cost, fits = cost + price, fits and size <= model.window
+    return Estimate(cost, max(each.bill.catalog_tokens for each in requests), fits) if cost else None
+
+
+def _only_searches(request: Request) -> bool:
+    blocks = request.entry.blocks if isinstance(request.entry, Reply) else ()
+    return {block["name"] for block in blocks if block["type"] == "tool_use"} == {"search_tools"}
+
+
+def _prompt_tokens(request: Request) -> int:
+    """A response in which the API ran tools reports the sum of several prompts."""
+    blocks = request.entry.blocks if isinstance(request.entry, Reply) else ()
+    is_summed = any("tool_use_id" in block or block["type"] == "compaction" for block in blocks)
+    return request.bill.estimated_tokens if is_summed else request.bill.usage.total_input_tokens or 0

@@ -1,0 +1,156 @@
+"""One pass over a log, which yields what every report needs: its requests, its searches and what happened between."""
+
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass, field, replace
+from typing import Literal
+
+from warmloop.conversation.encoding import estimate_tokens
+from warmloop.conversation.entries import (
+    Answer,
+    ApprovalRequest,
+    Entry,
+    Prefix,
+    Preload,
+    Reply,
+    SideRequest,
+    Start,
+    StepDown,
+    Summary,
+)
+from warmloop.conversation.log import Conversation
+from warmloop.conversation.searches import Search, searches_in
+from warmloop.conversation.state import State
+from warmloop.conversation.usage import Bill, CacheDiagnosis, add_known
+from warmloop.policies.models import TYPICAL_PRICES, Model, Prices, model_named
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    number: int
+    entry: Reply | SideRequest
+    prefix: Prefix | None
+    schema_tokens: int
+    """Of the application's tools that were in its context, pinned or found."""
+
+    @property
+    def bill(self) -> Bill:
+        return self.entry.bill
+
+    @property
+    def kind(self) -> str:
+        return "turn" if isinstance(self.entry, Reply) else self.entry.kind
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    request: int
+    """The number of the first request that it shows in."""
+    kind: Literal["discovery", "compaction", "miss", "step down"]
+    text: str
+    lost: float | None = 0.0
+
+
+@dataclass(slots=True)
+class Ledger:
+    requests: list[Request] = field(default_factory=list)
+    moments: list[Moment] = field(default_factory=list)
+    searches: list[tuple[int, Search]] = field(default_factory=list)
+    """Each with its position in the log."""
+    called: dict[str, int] = field(default_factory=dict)
+    """By tool id, the position of the latest call, whether or not it was let run."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The tokens of each schema that was shown, by tool id."""
+
+    def led_to_a_call(self, position: int, search: Search) -> bool:
+        return any(self.called.get(tool, -1) > position for tool in search.tools)
+
+
+@dataclass(slots=True)
+class Misses:
+    """The requests that fell short of a hit for one cause."""
+
+    cause: str
+    example: str
+    requests: int = 0
+    tokens: int = 0
+    lost: float | None = 0.0
+
+
+def misses_by_cause(diagnoses: Iterable[CacheDiagnosis]) -> list[Misses]:
+    """Dearest first."""
+    causes: dict[str, Misses] = {}
+    for each in diagnoses:
+        if each.cause:
+            row = causes.setdefault(each.cause, Misses(each.cause, each.detail))
+            row.requests += 1
+            row.tokens += each.missed_tokens
+            row.lost = add_known(row.lost, each.lost)
+    return sorted(causes.values(), key=lambda row: (row.lost or 0, row.tokens), reverse=True)
+
+
+def read_ledger(conversation: Conversation) -> Ledger:
+    ledger, state = Ledger(), State()
+    for position, entry in enumerate(conversation.entries):
+        if isinstance(entry, Reply | SideRequest):
+            _add_request(ledger, entry, state)
+        upcoming = len(ledger.requests) + 1
+        for search in searches_in(entry, state):
+            ledger.searches.append((position, search))
+            ledger.moments.append(Moment(upcoming - search.is_server, "discovery", _describe(search)))
+        ledger.moments += _moments(entry, upcoming)
+        if isinstance(entry, Start | ApprovalRequest):
+            ledger.called[entry.tool] = position
+        state.apply(position, entry)
+        if isinstance(entry, Prefix | Reply | Answer | Preload):
+            shown = state.loaded.values() if isinstance(entry, Prefix) else entry.found
+            ledger.sizes |= {each.tool: estimate_tokens(each.definition) for each in shown}
+    ledger.moments.sort(key=lambda moment: moment.request)
+    return ledger
+
+
+def _add_request(ledger: Ledger, entry: Reply | SideRequest, state: State) -> None:
+    number, cache = len(ledger.requests) + 1, entry.bill.cache
+    schemas = sum(ledger.sizes.get(each.tool, 0) for each in state.loaded.values())
+    ledger.requests.append(Request(number, entry, state.prefix, schemas))
+    if cache.is_miss:
+        text = f"{cache.detail} {cache.missed_tokens:,} tokens were paid for again."
+        ledger.moments.append(Moment(number, "miss", text, cache.lost))
+
+
+def _moments(entry: Entry, upcoming: int) -> list[Moment]:
+    match entry:
+        case Summary():
+            text = f"A summary of about {estimate_tokens(entry.text):,} tokens replaced the older history."
+            return [Moment(upcoming, "compaction", text)]
+        case Reply() if any(block["type"] == "compaction" for block in entry.blocks):
+            return [Moment(upcoming - 1, "compaction", "The API replaced the history with a summary.")]
+        case Preload() if entry.found:
+            tools = ", ".join(each.tool for each in entry.found)
+            return [Moment(upcoming, "discovery", f"Loaded without a search by the model: {tools}.")]
+        case StepDown():
+            return [Moment(upcoming, "step down", f"Went on without {entry.feature}: {entry.evidence}")]
+    return []
+
+
+def _describe(search: Search) -> str:
+    query = f"“{search.query[:200]}”"
+    if not search.tools:
+        return f"{query} found nothing."
+    if not search.loaded:
+        return f"{query} found only tools that were loaded already."
+    tokens = sum(estimate_tokens(each.definition) for each in search.loaded)
+    return f"{query} loaded {', '.join(each.tool for each in search.loaded)} (about {tokens:,} tokens)."
+
+
+def priced_as(bill: Bill) -> Model:
+    """The bill's model, with its prices scaled to what was paid, since an agent may have had prices of its own."""
+    model = model_named(bill.model)
+    model = replace(model, tiers=model.tiers or ((0, TYPICAL_PRICES),))
+    if bill.cost is None or not (listed := model.cost(bill.usage)):
+        return replace(model, tiers=())
+    scale = bill.cost / listed
+    return replace(model, tiers=tuple((at, Prices(*(scale * x for x in astuple(rates)))) for at, rates in model.tiers))
+
+
+def dollars(amount: float | None) -> str:
+    return "unknown" if amount is None else f"${amount:,.{4 if 0 < abs(amount) < 1 else 2}f}"

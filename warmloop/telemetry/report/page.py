@@ -1,0 +1,36 @@
+"""One conversation as one page, which loads nothing. All that the conversation wrote passes the template's escaping."""
+
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+from warmloop.conversation.log import Conversation
+from warmloop.telemetry.report.chart import figure
+from warmloop.telemetry.report.estimate import with_everything_loaded
+from warmloop.telemetry.report.ledger import dollars, misses_by_cause, read_ledger
+
+
+def write_report(conversation: Conversation, path: Path, note: str = "") -> None:
+    """Write the page. `note` stands under its title, as for saying that the figures are emulated."""
+    ledger, prefix, usage = read_ledger(conversation), conversation.state.prefix, conversation.usage
+    diagnoses = [request.bill.cache for request in ledger.requests]
+    loads_everything = prefix is not None and prefix.delivery == "eager"
+    read, total = usage.cache_read_input_tokens, usage.total_input_tokens
+    environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
+    environment.filters |= {"dollars": dollars, "thousands": "{:,}".format}
+    page = environment.get_template("page.html.jinja").render(
+        conversation=conversation,
+        prefix=prefix,
+        note=note,
+        ledger=ledger,
+        read_share=read / total if read is not None and total else None,
+        misses=sum(each.is_miss for each in diagnoses),
+        lost=None if any(each.lost is None for each in diagnoses) else sum(each.lost or 0 for each in diagnoses),
+        causes=misses_by_cause(diagnoses),
+        loads_everything=loads_everything,
+        estimate=None if loads_everything else with_everything_loaded(ledger.requests),
+        figure=figure(ledger) if ledger.requests else None,
+        plotly=get_plotlyjs(),
+    )
+    path.write_text(page, encoding="utf-8", errors="replace")
