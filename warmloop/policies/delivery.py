@@ -22,10 +22,13 @@ class Feature(StrEnum):
     SERVER_COMPACTION = "server_compaction"
     ONE_HOUR_TTL = "one_hour_ttl"
     CACHE_MARKERS = "cache_markers"
+    CACHING = "caching"
+    """Markers are accepted, but nothing is reported as cached. They are still sent: the report may be at fault."""
     USAGE = "usage"
 
 
-PART_OF_THE_PREFIX = (Feature.SERVER_SEARCH, Feature.DEFERRAL, Feature.STRICT, Feature.SERVER_COMPACTION)
+LADDER = (Feature.SERVER_SEARCH, Feature.DEFERRAL)
+PART_OF_THE_PREFIX = (*LADDER, Feature.STRICT, Feature.SERVER_COMPACTION)
 """Taking one of these up again would cost a conversation its cache, so it never does."""
 
 

@@ -10,11 +10,10 @@ from typing import Literal
 
 from warmloop.conversation.blocks import SERVER_SEARCH, THINKING, is_server_search
 from warmloop.conversation.encoding import Json, estimate_tokens
-from warmloop.conversation.entries import Answer, Entry, Options, Prefix, Preload, Prompt, Repair, Reply, Summary
+from warmloop.conversation.entries import Answer, Entry, Options, Prefix, Preload, Repair, Reply, Summary
 from warmloop.conversation.usage import Bill, Usage
 
 _HIDDEN_PROMPT = 600
-_SHORTEST_TTL = 300
 _LEAST_VISIBLE_SCHEMA = 40
 _PLAIN_BLOCKS = THINKING | {"text", "tool_use"}
 
@@ -27,7 +26,6 @@ class Step:
     after: Bill
     schema_tokens: int
     """Our estimate of the definitions that were found between them."""
-    adds_image: bool
 
     @property
     def growth(self) -> int:
@@ -36,18 +34,16 @@ class Step:
 
 def step_to(reply: Reply, earlier: Sequence[Entry]) -> Step | None:
     """The step from the last reply in a log to the next one, if their counts can be compared."""
-    schema_tokens, adds_image = 0, False
+    schema_tokens = 0
     for entry in reversed(earlier):
         match entry:
             case Reply():
                 comparable = all(is_one_pass(each) and _total(each.bill) for each in (entry, reply))
-                return Step(entry.bill, reply.bill, schema_tokens, adds_image) if comparable else None
+                return Step(entry.bill, reply.bill, schema_tokens) if comparable else None
             case Prefix() | Summary() | Repair() | Options():
                 return None
         if isinstance(entry, Preload) or (isinstance(entry, Answer) and not entry.is_error):
             schema_tokens += sum(estimate_tokens(found.definition) for found in entry.found)
-        if isinstance(entry, Prompt | Answer):
-            adds_image |= any(block["type"] in ("image", "document") for block in entry.content)
     return None
 
 
@@ -127,18 +123,14 @@ class CacheRecord:
     def is_off(self) -> bool:
         return self.silences >= 3
 
-    def after(self, step: Step, minimum: int) -> "CacheRecord":
-        before, usage = step.before.usage, step.after.usage
-        read = usage.cache_read_input_tokens
-        is_fresh = step.after.at - step.before.at < _SHORTEST_TTL
-        if read is None or step.adds_image or not is_fresh or _total(step.before) < minimum:
+    def after(self, step: Step) -> "CacheRecord":
+        cache = step.after.cache
+        has_lapsed = step.after.at - step.before.at >= step.before.cache.kept_seconds
+        if not cache.expected_tokens or has_lapsed or cache.cause not in (None, "endpoint_lost", "caching_off"):
             return self
-        record = replace(self, silences=0 if read or usage.cache_creation_input_tokens else self.silences + 1)
-        # An endpoint that reports no writes caches by itself, and so keeps all that it is sent.
-        kept = _total(step.before) - (0 if before.cache_creation_input_tokens is None else before.input_tokens or 0)
-        if kept < minimum:
-            return record
-        is_hit = read >= 0.75 * kept
+        record = replace(self, silences=self.silences + 1 if cache.cause == "caching_off" else 0)
+        # Servers that cache by themselves keep whole pages only.
+        is_hit = (cache.read_tokens or 0) >= 0.75 * cache.expected_tokens
         if step.schema_tokens:
             return replace(record, discovery_misses=0 if is_hit else self.discovery_misses + 1)
         return replace(record, holds_otherwise=True) if is_hit else replace(record, is_erratic=True)

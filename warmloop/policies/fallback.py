@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 
-from warmloop.policies.delivery import Feature
+from warmloop.policies.delivery import LADDER, Feature
 from warmloop.policies.retry import Failure
 
 # In order: an error about a deferred tool's marker, say, is about deferral.
@@ -24,6 +24,7 @@ _ORDINARY = re.compile(
     r"\b(messages|max_tokens|model|system|thinking|metadata|image|pdf|tool_choice|temperature|credit|billing"
     r"|api.key|content filter\w*|policy)\b"
 )
+_UNSUPPORTED = re.compile(r"not (supported|permitted|available)|only supported|unexpected value|expected tags")
 _TOO_LONG = re.compile(
     r"(prompt|input) is too long|exceed_context_size|context.length|context.?window|available context size"
 )
@@ -36,61 +37,79 @@ def evidence(failure: Failure) -> str:
 
 
 def is_too_long(failure: Failure) -> bool:
-    return failure.status == 413 or (_is_refusal(failure) and bool(_TOO_LONG.search(_words(failure))))
+    return failure.status == 413 or (is_refusal(failure) and bool(_TOO_LONG.search(_words(failure))))
 
 
 def is_stale_thinking(failure: Failure) -> bool:
     words = _words(failure)
-    return _is_refusal(failure) and "thinking" in words and bool(re.search("signature|be modified", words))
+    return is_refusal(failure) and "thinking" in words and bool(re.search("signature|be modified", words))
 
 
 def refused_tool(failure: Failure) -> int | None:
     """The index in `tools` of a definition that the API won't take."""
-    match = _REFUSED_TOOL.search(_words(failure)) if _is_refusal(failure) else None
+    match = _REFUSED_TOOL.search(_words(failure)) if is_refusal(failure) else None
     return int(match[1]) if match else None
+
+
+def named(failure: Failure, features: Collection[str]) -> list[str]:
+    """Those of the features that a refusal objects to."""
+    words = _words(failure) if is_refusal(failure) else ""
+    plain = [name for name, pattern in _NAMES.items() if name in features and re.search(pattern, words)]
+    betas = [name for name in features if name.startswith("beta:") and name.removeprefix("beta:").lower() in words]
+    return [*plain[:1], *betas]
+
+
+def is_refusal(failure: Failure) -> bool:
+    return failure.status in (400, 422) or (failure.status == 200 and not failure.is_transient)
+
+
+def is_opaque(failure: Failure) -> bool:
+    """Whether a refusal gives no ordinary reason either."""
+    return is_refusal(failure) and not _ORDINARY.search(_words(failure).partition("litellm: model group")[0])
+
+
+def is_crash(failure: Failure) -> bool:
+    """Whether a server may have choked on the request, as opposed to saying that it is busy."""
+    is_busy = failure.kind in ("overloaded_error", "rate_limit_error")
+    return failure.status in (None, 200, 500, 502) and not (is_busy or is_refusal(failure))
 
 
 class Inquiry:
     """The search, within one turn, for the features that make an endpoint refuse it."""
 
-    def __init__(self, suspects: dict[str, str]) -> None:
-        self.named = dict(suspects)
-        """Features that the endpoint itself objected to, with the evidence."""
-        self.guessed: dict[str, str] = {}
+    def __init__(self) -> None:
+        self.unsupported: dict[str, str] = {}
+        """Features that the endpoint says it lacks, with the evidence."""
+        self._implicated: dict[str, str] = {}
+        self._guessed: dict[str, str] = {}
         self._guesses: Iterator[dict[str, str]] | None = None
 
     @property
+    def doubted(self) -> dict[str, str]:
+        """Features whose refusal may be this conversation's own fault, as with a bad schema."""
+        return self._implicated | self._guessed
+
+    @property
     def suspects(self) -> dict[str, str]:
-        return self.named | self.guessed
+        return self.unsupported | self.doubted
 
     @property
     def is_exhausted(self) -> bool:
-        return self._guesses is not None and not self.guessed
+        return self._guesses is not None and not self._guessed
 
     def pursue(self, failure: Failure, in_use: Collection[str], may_step_down: bool) -> bool:
         """Choose what to leave out next, from the features in use, likeliest first. False if nothing."""
-        if failure.status == 413 and Feature.SERVER_SEARCH in in_use:
-            self.named[Feature.SERVER_SEARCH] = "the catalog is over the endpoint's limit on a request's size"
+        if features := named(failure, in_use):
+            known = self.unsupported if _UNSUPPORTED.search(_words(failure)) else self._implicated
+            known |= dict.fromkeys(features, evidence(failure))
             return True
-        if not _is_refusal(failure):
+        if self._guesses is None and is_opaque(failure):
+            candidates = [each for each in in_use if may_step_down or each not in LADDER]
+            self._guesses = _guesses(candidates, evidence(failure))
+        if self._guesses is None or not is_refusal(failure):
             return False
-        words = _words(failure)
-        if named := _named(words, in_use):
-            self.named |= dict.fromkeys(named, evidence(failure))
-            return True
-        if self._guesses is None:
-            if _ORDINARY.search(words.partition("litellm: model group")[0]):
-                return False
-            ladder = () if may_step_down else (Feature.SERVER_SEARCH, Feature.DEFERRAL)
-            self._guesses = _guesses([each for each in in_use if each not in ladder], evidence(failure))
-        self.guessed = next(self._guesses, {})
-        return bool(self.guessed)
-
-
-def _named(words: str, in_use: Collection[str]) -> list[str]:
-    named = [name for name, pattern in _NAMES.items() if name in in_use and re.search(pattern, words)]
-    betas = [name for name in in_use if name.startswith("beta:") and name.removeprefix("beta:") in words]
-    return [*named[:1], *betas]
+        self._guessed = next(self._guesses, {})
+        return bool(self._guessed)
 
 
 def _guesses(in_use: Collection[str], why: str) -> Iterator[dict[str, str]]:
@@ -99,10 +118,6 @@ def _guesses(in_use: Collection[str], why: str) -> Iterator[dict[str, str]]:
         yield {feature: why}
     if len(in_use) > 1:
         yield dict.fromkeys(in_use, why)
-
-
-def _is_refusal(failure: Failure) -> bool:
-    return failure.status in (400, 422) or (failure.status == 200 and not failure.is_transient)
 
 
 def _words(failure: Failure) -> str:

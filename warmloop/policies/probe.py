@@ -9,6 +9,7 @@ from warmloop.policies.delivery import Feature
 
 Handling: TypeAlias = Literal["deferred", "blanked", "loaded"]
 
+COMPACTION_BETA = "compact-2026-01-12"
 REFERENCED_TOKENS = 1_500
 UNREFERENCED_TOKENS = 4_000
 

@@ -1,7 +1,7 @@
 """One attempt at one request. The SDK does auth, routing and framing; the body goes as the bytes that we made."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -14,6 +14,7 @@ from warmloop.policies.fallback import strings_in
 from warmloop.policies.retry import Failure
 from warmloop.runtime.settings import Client
 from warmloop.runtime.stream import StreamReader
+from warmloop.tools.connector import Connector
 
 _MEGABYTE = 1_000_000
 _LONGEST_MESSAGE = 2_000
@@ -26,7 +27,7 @@ class RequestError(ModelError):
 
 
 class Endpoint:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, connectors: Sequence[Connector] = ()) -> None:
         self.url = str(client.base_url)
         self.is_anthropic = client.base_url.host == "api.anthropic.com"
         is_bedrock = isinstance(client, AsyncAnthropicBedrock | AsyncAnthropicBedrockMantle)
@@ -34,13 +35,14 @@ class Endpoint:
         self.deferral_beta = "tool-search-tool-2025-10-19" if isinstance(client, AsyncAnthropicBedrock) else None
         self.client_betas = str(client.default_headers.get("anthropic-beta", ""))
         self._client = client
+        self._connectors = connectors
         self._rewrites_body = is_bedrock or isinstance(client, AsyncAnthropicVertex)
 
     async def stream(
         self, body: bytes, headers: Mapping[str, str], reader: StreamReader, on_start: Callable[[], None]
     ) -> Mapping[str, str]:
         """Feed a whole response to `reader`, and return its headers."""
-        with _as_request_error():
+        with _as_request_error(self._connectors):
             events = await self._client.post(
                 "/v1/messages", **self._arguments(body, headers), stream=True, stream_cls=AsyncStream[Any]
             )
@@ -57,7 +59,7 @@ class Endpoint:
         return response_headers
 
     async def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> Json:
-        with _as_request_error():
+        with _as_request_error(self._connectors):
             response = await self._client.post(path, **self._arguments(body, headers))
         if not isinstance(response, dict):
             raise RequestError(Failure("the response is not a JSON object", 200))
@@ -69,11 +71,11 @@ class Endpoint:
 
 
 @contextmanager
-def _as_request_error() -> Iterator[None]:
+def _as_request_error(connectors: Sequence[Connector]) -> Iterator[None]:
     try:
         yield
     except anthropic.APIStatusError as error:
-        raise RequestError(_failure(error)) from error
+        raise RequestError(_failure(error, connectors)) from error
     except anthropic.APIConnectionError as error:
         what = "timed out" if isinstance(error, anthropic.APITimeoutError) else "failed"
         raise RequestError(Failure(f"the connection to {error.request.url.host} {what}")) from error
@@ -85,7 +87,7 @@ def _as_request_error() -> Iterator[None]:
         raise ConfigError("no API key: set ANTHROPIC_API_KEY, or give the agent a client with one") from error
 
 
-def _failure(error: anthropic.APIStatusError) -> Failure:
+def _failure(error: anthropic.APIStatusError, connectors: Sequence[Connector]) -> Failure:
     headers = error.response.headers if error.status_code != 200 else {}
     retry_after = None
     with suppress(ValueError):  # a date is as good as no advice
@@ -93,6 +95,8 @@ def _failure(error: anthropic.APIStatusError) -> Failure:
     details = error.body.get("error") if isinstance(error.body, dict) else None
     is_plain = isinstance(error.api_message, str) and isinstance(details, dict) and "metadata" not in details
     words = str(error.api_message) if is_plain else " ".join(strings_in(error.body))
+    for connector in connectors:
+        words = connector.hide(words)
     how = "failed in mid-stream" if error.status_code == 200 else f"answered {error.status_code}"
     return Failure(
         f"the endpoint {how}: {words[:_LONGEST_MESSAGE]}",

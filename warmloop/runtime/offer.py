@@ -21,8 +21,12 @@ class Offer:
     encoded: dict[str, bytes]
     size: int
 
-    def objection(self, body_limit: int) -> str | None:
+    def objection(self, run: Run) -> str | None:
         """Why the API couldn't take this catalog, if it couldn't."""
+        body_limit = run.session.endpoint.body_limit
+        refused = run.session.knowledge.refused_catalog_bytes.get(run.settings.clock())
+        if refused is not None and self.size >= refused:
+            return f"the catalog takes {self.size:,} bytes, and the endpoint refused a request with it as too large"
         if len(self.tools) >= MOST_DEFERRED_TOOLS:  # the placeholder is one more
             return f"the catalog has {len(self.tools):,} tools, and the API defers up to {MOST_DEFERRED_TOOLS:,}"
         if self.size + _ROOM_FOR_MESSAGES > body_limit:

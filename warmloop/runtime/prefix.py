@@ -12,12 +12,9 @@ from warmloop.runtime import builtin
 from warmloop.runtime.run import Run
 from warmloop.runtime.session import Session
 from warmloop.runtime.settings import Settings
-from warmloop.tools import sandbox
+from warmloop.tools import lookup, sandbox
 from warmloop.tools.strict import mark_strict
 from warmloop.tools.tool import Tool
-
-_LISTED_SERVERS = 60
-_DESCRIPTION_CHARS = 120
 
 
 async def wanted_delivery(run: Run) -> Delivery:
@@ -103,7 +100,7 @@ def _build(run: Run, wanted: Delivery, delivery: Delivery, reason: RewriteReason
         *([builtin.READ_RESULT] if searches or resident else ()),
         *([sandbox.DEFINITION] if settings.code else ()),
         *definitions.values(),
-        *_api_tools(settings, defers(delivery)),
+        *_api_tools(settings, delivery in SERVER_DELIVERIES),
         *([builtin.PLACEHOLDER] if defers(delivery) else ()),
     ]
     return Prefix(
@@ -188,14 +185,5 @@ def _directory_text(session: Session) -> str:
 def directory(session: Session) -> str:
     """A short, bounded list of what can be searched for."""
     if "directory" not in session.memo:
-        permissions = session.settings.permissions
-        servers = [each for each in session.catalog.directory.items() if not permissions.denies_server(each[0])]
-        servers.sort(key=lambda server: not server[1])
-        lines = [
-            " ".join(f"- {name}: {about}".split())[:_DESCRIPTION_CHARS] if about else f"- {name[:64]}"
-            for name, about in servers[:_LISTED_SERVERS]
-        ]
-        if unlisted := len(servers) - len(lines):
-            lines.append(f"- and {unlisted} more")
-        session.memo["directory"] = "\n".join(lines)
+        session.memo["directory"] = lookup.directory(session.catalog, session.settings.permissions)
     return str(session.memo["directory"])

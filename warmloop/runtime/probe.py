@@ -4,20 +4,21 @@ A probe holds nothing of any conversation, so what it shows is true of the endpo
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import anyio
 
 from warmloop.conversation.encoding import Json, estimate_tokens, to_bytes
 from warmloop.conversation.entries import SideRequest
-from warmloop.conversation.usage import UNKNOWN_USAGE, Bill
+from warmloop.conversation.usage import UNKNOWN_USAGE, Bill, CacheDiagnosis
 from warmloop.policies import evidence, fallback, probe
 from warmloop.policies.delivery import Feature
 from warmloop.policies.retry import Failure
+from warmloop.runtime import tracing
 from warmloop.runtime.endpoint import RequestError
 from warmloop.runtime.knowledge import Finding
-from warmloop.runtime.model import Request, headers, send_unstreamed
+from warmloop.runtime.model import Request, headers, send
 from warmloop.runtime.run import Run
 
 DEADLINE_SECONDS = 30.0
@@ -27,6 +28,7 @@ _SHAPES_THE_REPLY = ("thinking", "tool_choice", "output_config", "context_manage
 _COUNTED = ("model", "system", "tools", "messages", "thinking", "tool_choice")
 
 
+@tracing.step("probe")
 async def probe_deferral(run: Run, *, may_be_slow: bool) -> Finding:
     """Whether the endpoint hides deferred tools and expands references."""
     try:
@@ -50,6 +52,7 @@ async def probe_deferral(run: Run, *, may_be_slow: bool) -> Finding:
     return Finding(broken=faults.get(probe.handling(tokens)))
 
 
+@tracing.step("probe")
 async def probe_feature(run: Run, feature: str) -> Finding:
     """Whether the endpoint accepts a feature in a request that has nothing else to object to."""
     try:
@@ -76,32 +79,35 @@ def distrust_usage(run: Run, bill: Bill, counted: int | None) -> Bill:
     """The bill, or an unknown one if the endpoint's own count shows that its usage can't be trusted."""
     if counted and (why := evidence.miscounted(bill.usage, counted, bill.estimated_tokens)):
         run.session.knowledge.lose(Feature.USAGE, why, run.settings.clock())
-        return Bill(bill.at, UNKNOWN_USAGE, None, bill.estimated_tokens)
+        return replace(bill, usage=UNKNOWN_USAGE, cost=None, cache=CacheDiagnosis(detail=f"The endpoint's {why}."))
     return bill
 
 
-async def _try(run: Run, feature: str, prompt: Json, counted: int | None = None) -> Bill | Finding:
+async def _try(
+    run: Run, feature: str, prompt: Json, counted: int | None = None, without: Collection[str] = ()
+) -> Bill | Finding:
     """The bill for a probe that was answered, or what its failure shows."""
-    betas = _betas(run, feature)
+    betas = _betas(run, feature, without)
     failure = await _ask(run, prompt, betas, counted)
     if isinstance(failure, Bill):
         return failure
     why = fallback.evidence(failure)
-    others = [f"beta:{beta}" for beta in run.settings.betas if beta in betas and f"beta:{beta}" != feature]
-    if refused := fallback.named(failure, others):
-        without = replace(run, suspects={**run.suspects, **dict.fromkeys(refused, why)}, _real=run)
-        return await _try(without, feature, prompt, counted)
     if fallback.named(failure, [feature]):
         return Finding(broken=why)
-    if not fallback.may_be_about_a_feature(failure):
+    if refused := fallback.named(failure, [f"beta:{beta}" for beta in _betas(run, None, without)]):
+        outcome = await _try(run, feature, prompt, counted, [*without, *refused])
+        for beta in refused if isinstance(outcome, Bill) else ():
+            run.session.knowledge.lose(beta, why, run.settings.clock())
+        return outcome
+    if not (fallback.is_refusal(failure) or fallback.is_crash(failure)):
         return Finding(inconclusive=why)
-    if not isinstance(await _ask(run, probe.control(), _betas(run, None, without=feature)), Bill):
+    if not isinstance(await _ask(run, probe.control(), _betas(run, None, [*without, feature])), Bill):
         return Finding(inconclusive=why)
     if not fallback.is_refusal(failure):
         # An outage may have ended just in time for the control.
         if isinstance(again := await _ask(run, prompt, betas, counted), Bill):
             return again
-        if not fallback.may_be_about_a_feature(again):
+        if not fallback.is_crash(again):
             return Finding(inconclusive=why)
     return Finding(broken=why)
 
@@ -110,7 +116,7 @@ async def _ask(run: Run, prompt: Json, betas: Sequence[str], counted: int | None
     request, at = _request(run, prompt, betas), run.settings.clock()
     try:
         with anyio.fail_after(DEADLINE_SECONDS):
-            response = await send_unstreamed(run, request)
+            response = await send(run, request, retries=0)
     except RequestError as error:
         return error.failure
     except TimeoutError:
@@ -125,14 +131,14 @@ def _request(run: Run, prompt: Json, betas: Sequence[str]) -> Request:
     settings = run.settings
     extra = {key: value for key, value in settings.extra_body.items() if key not in _SHAPES_THE_REPLY}
     metadata = {"metadata": settings.metadata} if settings.metadata else {}
-    body = {**extra, **metadata, "model": settings.model, "max_tokens": 1, **prompt}
+    body = {**extra, **metadata, "model": settings.model, "max_tokens": 1, "stream": True, **prompt}
     return Request(to_bytes(body), headers(run, betas), estimate_tokens(prompt))
 
 
-def _betas(run: Run, feature: str | None, *, without: str = "") -> list[str]:
+def _betas(run: Run, feature: str | None, without: Collection[str] = ()) -> list[str]:
     """The application's betas, which may be what turns a feature on, and the feature's own."""
-    lost = run.lost
-    betas = [beta for beta in run.settings.betas if f"beta:{beta}" not in lost and f"beta:{beta}" != without]
+    lost = {*run.lost, *without} - {feature}
+    betas = [beta for beta in run.settings.betas if f"beta:{beta}" not in lost]
     if feature in (Feature.DEFERRAL, Feature.SERVER_SEARCH):
         betas += filter(None, [run.session.endpoint.deferral_beta])
     elif feature == Feature.SERVER_COMPACTION:

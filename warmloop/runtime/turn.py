@@ -8,11 +8,11 @@ import json
 
 from warmloop.conversation.blocks import THINKING, text_block
 from warmloop.conversation.encoding import Json, plain_copy
-from warmloop.conversation.entries import Delivery, Note, Options, Prompt, Repair, Reply, Ttl
+from warmloop.conversation.entries import Delivery, Note, Options, Prompt, Repair, Reply, SideRequest, Ttl
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.events import Retrying
-from warmloop.policies import fallback
-from warmloop.policies.delivery import SERVER_DELIVERIES, Feature, defers, possible
+from warmloop.policies import evidence, fallback
+from warmloop.policies.delivery import LADDER, SERVER_DELIVERIES, Feature, defers, possible
 from warmloop.policies.fallback import Inquiry
 from warmloop.policies.retry import Failure
 from warmloop.runtime import detection, discovery, warmth
@@ -27,36 +27,58 @@ from warmloop.runtime.run import Run
 
 async def take_turn(run: Run) -> None:
     wanted = await wanted_delivery(run)
-    inquiry = Inquiry(await detection.suspects_in_advance(run, wanted))
+    await detection.look_ahead(run, wanted)
     _require_prices(run)
+    inquiry = Inquiry()
     first_refusal: RequestError | None = None
     while True:
-        attempt = run.trial(inquiry.suspects)
+        attempt = run.trial({**run.suspects, **inquiry.suspects}) if inquiry.suspects else run
         offer = await prepare(attempt, wanted, may_compact=attempt is run)
+        if run.settings.limits.reached(run.turns, run.spent, 0):
+            return  # a summary or a probe has used up the budget, and the loop will say so
         request = next_request(attempt, offered=offer.beside(attempt) if offer else ())
         try:
             async with warmth.prefix_written_once(attempt) as on_start:
                 message, bill, unfinished = await send(attempt, request, show=True, on_start=on_start)
         except RequestError as error:
             first_refusal = first_refusal or error
-            if await _cure(run, attempt, inquiry, request, error.failure):
+            if await _cure(run, attempt, inquiry, request, offer, error.failure):
                 run.emit(Retrying(error.failure.message, 0.0))
                 continue
             # When every guess has failed too, the first refusal was never about a feature.
             raise first_refusal if inquiry.is_exhausted else error  # noqa: B904
         reply = Reply(message, bill, unfinished, offer.found_in(attempt, message) if offer else ())
         run.adopt(attempt)
-        await run.append(reply)
-        run.turns += 1
-        await detection.learn(run, inquiry, reply)
-        return
+        stands = await _accept(run, request, reply, offer)
+        await detection.confirm(run, inquiry)
+        if stands:
+            return
+        inquiry, first_refusal = Inquiry(), None
+
+
+async def _accept(run: Run, request: Request, reply: Reply, offer: Offer | None) -> bool:
+    """Log a reply, unless the model wrote it without the tools that it had found. It is paid for either way."""
+    objection = None
+    try:
+        reply = await detection.with_checked_usage(run, request, reply)
+        step = evidence.step_to(reply, run.conversation.entries)
+        objection = await detection.objection_to(run, step)
+    finally:
+        run.record(SideRequest("discarded", reply.bill) if objection else reply)
+    await run.save()
+    if objection:
+        run.emit(Retrying(objection, 0.0))
+        return False
+    run.turns += 1
+    detection.learn(run, reply, step, offer)
+    return True
 
 
 async def prepare_prefix(run: Run) -> None:
     """Make an empty conversation into a request for the prefix that real ones will have."""
     run.record(Prompt((text_block("Hello."),)))
     wanted = await wanted_delivery(run)
-    run.suspects = await detection.suspects_in_advance(run, wanted)
+    await detection.look_ahead(run, wanted)
     await prepare(run, wanted)
 
 
@@ -65,7 +87,7 @@ async def prepare(run: Run, wanted: Delivery, *, may_compact: bool = False) -> O
     lost, offer = run.lost, None
     if possible(wanted, lost) in SERVER_DELIVERIES:
         offer = await offer_for(run)
-        if objection := offer.objection(run.session.endpoint.body_limit):
+        if objection := offer.objection(run):
             lost[Feature.SERVER_SEARCH], offer = objection, None
     await settle_prefix(run, wanted, lost)
     if may_compact and run.state.options:
@@ -86,8 +108,8 @@ async def _settle_options(run: Run, lost: dict[str, str]) -> None:
         if output.format:
             await note_loss(run, Feature.STRUCTURED_OUTPUT, lost)
         await _say_once(run, Note(output.instruction))
-    for beta in settings.betas:
-        await note_loss(run, f"beta:{beta}", lost)
+    for feature in (*(f"beta:{beta}" for beta in settings.betas), Feature.CACHING, Feature.USAGE):
+        await note_loss(run, feature, lost)
     if (options := Options(await _ttl(run, lost), plain_copy(fields))) != run.state.options:
         await run.append(options)
 
@@ -117,18 +139,40 @@ def _require_prices(run: Run) -> None:
         )
 
 
-async def _cure(run: Run, attempt: Run, inquiry: Inquiry, request: Request, failure: Failure) -> bool:
+async def _cure(
+    run: Run, attempt: Run, inquiry: Inquiry, request: Request, offer: Offer | None, failure: Failure
+) -> bool:
     """Change something in answer to a refusal. Returns whether there is any point in asking again."""
     if fallback.is_stale_thinking(failure) and _has_fresh_thinking(attempt):
         await run.append(Repair(fallback.evidence(failure)))
         return True
     if (index := fallback.refused_tool(failure)) is not None and await _set_aside(run, request, index, failure):
         return True
-    in_use = _features_in_use(attempt)
-    is_catalog_too_large = failure.status == 413 and Feature.SERVER_SEARCH in in_use
-    if fallback.is_too_long(failure) and not is_catalog_too_large:
+    if offer and failure.status == 413:
+        run.session.knowledge.refused_catalog_bytes.set(offer.size, run.settings.clock())
+        return True
+    if fallback.is_too_long(failure):
+        # A gateway that has begun to ignore deferral fills the window with the catalog.
+        if offer and not run.session.endpoint.is_anthropic and await detection.is_broken(run, Feature.DEFERRAL):
+            return True
         return run.settings.compaction is not None and await compact_now(run, overflowed=True)
-    return inquiry.pursue(failure, in_use, may_step_down(run.settings))
+    in_use = _features_in_use(attempt)
+    if inquiry.pursue(failure, in_use, may_step_down(run.settings)):
+        return True
+    for feature in _untried(attempt, in_use, failure):
+        if await detection.is_broken(run, feature):
+            return True
+    return False
+
+
+def _untried(run: Run, in_use: list[str], failure: Failure) -> list[str]:
+    """Features that could be behind a failure, but that only a probe may test."""
+    if fallback.is_crash(failure) and not run.session.endpoint.is_anthropic:
+        has_references = Feature.DEFERRAL in in_use and render(run.conversation).referenced
+        return [Feature.DEFERRAL] if has_references else []
+    if fallback.is_opaque(failure) and not may_step_down(run.settings):
+        return [feature for feature in reversed(LADDER) if feature in in_use]
+    return []
 
 
 def _has_fresh_thinking(run: Run) -> bool:
