@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from warmloop.conversation.errors import ConfigError, ConversationError, ModelError, WarmloopError
     from warmloop.conversation.log import Conversation
     from warmloop.conversation.result import Result, ToolCall
-    from warmloop.conversation.usage import Usage
+    from warmloop.conversation.usage import CacheDiagnosis, Usage
     from warmloop.policies.compaction import Compaction
     from warmloop.policies.models import Prices
     from warmloop.runtime.agent import Agent
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Agent",
+    "CacheDiagnosis",
     "CallContext",
     "Catalog",
     "Compaction",
@@ -47,7 +48,7 @@ _HOMES = {
     "conversation.errors": ("ConfigError", "ConversationError", "ModelError", "WarmloopError"),
     "conversation.log": ("Conversation",),
     "conversation.result": ("Result", "ToolCall"),
-    "conversation.usage": ("Usage",),
+    "conversation.usage": ("CacheDiagnosis", "Usage"),
     "policies.compaction": ("Compaction",),
     "policies.models": ("Prices",),
     "runtime.agent": ("Agent",),

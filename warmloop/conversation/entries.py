@@ -152,6 +152,8 @@ class Answer:
     """Schemas that come with the result: a search's hits, or the one that a failed call didn't fit."""
     recalled: tuple[str, ...] = ()
     """The ids of a search's hits that were in the context already."""
+    missed: tuple[str, ...] = ()
+    """The lines of a search's query that matched nothing."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,12 +22,13 @@ from warmloop.runtime import blocking, warmth
 from warmloop.runtime.compaction import compact_now
 from warmloop.runtime.loop import drive
 from warmloop.runtime.output import Output
+from warmloop.runtime.overview import Overview, available_tools, overview
 from warmloop.runtime.run import Run
 from warmloop.runtime.session import Session, background_tasks, open_session
 from warmloop.runtime.settings import Settings
 from warmloop.runtime.store import Store
 from warmloop.runtime.turn import prepare_prefix
-from warmloop.tools.tool import ContextT
+from warmloop.tools.tool import ContextT, Tool
 
 UserInput: TypeAlias = str | Sequence[Json] | None
 Listener: TypeAlias = Callable[[Event], None]
@@ -149,6 +150,7 @@ class Agent(Settings[ContextT]):
             sender.send_nowait(event)
 
         async def produce() -> None:
+            heard: RunOptions[ContextT] = options | {"on_event": listen}
             with sender:
                 try:
                     await self._drive(
@@ -195,6 +197,18 @@ class Agent(Settings[ContextT]):
                 run = run if conversation is None else replace(run, conversation=Conversation(), store=None)
                 await prepare_prefix(run)
             return await warmth.refresh(run)
+
+    async def list_tools(self, **options: Unpack[RunOptions[ContextT]]) -> list[Tool]:
+        """The tools that aren't denied, after a short wait for servers that are still starting."""
+        async with self._running(self._session, Conversation(), options) as run:
+            return await available_tools(run)
+
+    async def overview(
+        self, conversation: Conversation | None = None, **options: Unpack[RunOptions[ContextT]]
+    ) -> Overview:
+        """What fills a conversation's window, by part, and what deferral keeps out. It sends no request."""
+        async with self._running(self._session, conversation or Conversation(), options) as run:
+            return await overview(run)
 
     async def _drive(
         self,

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from copy import copy
 from typing import Any, TypeVar
 
 import anyio
@@ -40,7 +41,8 @@ class _Held:
 
     def __init__(self, agent: Settings[Any], background: _Background) -> None:
         self._closed = threading.Event()
-        holder, self.session = background.portal.start_task(self._hold, weakref.proxy(agent))
+        # The session gets a copy, or it would keep the agent alive.
+        holder, self.session = background.portal.start_task(self._hold, copy(agent))
         self._cancel = weakref.finalize(agent, holder.cancel)
         self._cancel.atexit = False
 

@@ -10,7 +10,7 @@ from warmloop.conversation.entries import Answer, Start
 from warmloop.conversation.events import CallFinished, CallStarted
 from warmloop.conversation.result import ToolCall
 from warmloop.conversation.state import Call
-from warmloop.runtime import builtin, discovery, gate, results
+from warmloop.runtime import builtin, discovery, gate, results, tracing
 from warmloop.runtime.gate import Cleared, Outcome, Waiting
 from warmloop.runtime.results import failure
 from warmloop.runtime.run import Run
@@ -140,6 +140,7 @@ def _builtin(name: str) -> WireTool:
     return WireTool(name, "", definition["input_schema"])
 
 
+@tracing.tool_call
 async def _use_builtin(run: Run, call: ToolCall, arguments: Json) -> Outcome:
     if call.tool == _CODE:
         await run.append(Start(call.id, call.tool, arguments))

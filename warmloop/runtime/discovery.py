@@ -12,6 +12,7 @@ from warmloop.conversation.events import ToolsFound
 from warmloop.conversation.state import State
 from warmloop.policies.compaction import Compaction, within_budget
 from warmloop.policies.delivery import defers
+from warmloop.runtime import tracing
 from warmloop.runtime.prefix import resident_tools
 from warmloop.runtime.run import Run
 from warmloop.tools import lookup
@@ -19,6 +20,7 @@ from warmloop.tools.tool import Tool
 from warmloop.tools.wire import wire_name
 
 
+@tracing.step("search")
 async def search(run: Run, call_id: str, arguments: Json) -> None:
     """Answer a call to `search_tools`."""
     session, catalog = run.session, run.session.catalog
@@ -38,8 +40,10 @@ async def search(run: Run, call_id: str, arguments: Json) -> None:
     if missed:
         remarks.append(lookup.nothing_for(catalog, run.permissions, missed, session.connections.failures))
     content = (text_block("\n".join(remarks)),) if remarks else ()
-    run.record(Answer(call_id, content, found=tuple(found), recalled=tuple(tool.id for tool in recalled)))
-    run.emit(ToolsFound(arguments["query"], tuple(tool.id for tool in hits), tuple(each.tool for each in found)))
+    ids = tuple(tool.id for tool in recalled)
+    run.record(Answer(call_id, content, found=tuple(found), recalled=ids, missed=tuple(missed)))
+    loaded = tuple(each.tool for each in found)
+    run.emit(ToolsFound(arguments["query"], tuple(tool.id for tool in hits), loaded))
     await run.save()
 
 

@@ -18,6 +18,7 @@ from warmloop.conversation.entries import ApprovalRequest, Decision, Start
 from warmloop.conversation.events import CallStarted
 from warmloop.conversation.result import ToolCall
 from warmloop.conversation.state import Call
+from warmloop.runtime import tracing
 from warmloop.runtime.results import as_content, failure
 from warmloop.runtime.run import Run
 from warmloop.telemetry.logs import get_logger
@@ -108,6 +109,7 @@ def _needs_approval(run: Run, tool: Tool, call: ToolCall) -> bool:
     return bool(asks(deepcopy(call.arguments)) if callable(asks) else asks)
 
 
+@tracing.tool_call
 async def execute(run: Run, cleared: Cleared) -> Outcome:
     tool, call = cleared.tool, cleared.call
     await run.append(Start(call.id, call.tool, call.arguments))

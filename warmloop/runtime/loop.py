@@ -12,7 +12,7 @@ from warmloop.conversation.blocks import text_of
 from warmloop.conversation.entries import Note, Prompt
 from warmloop.conversation.errors import ConversationError
 from warmloop.conversation.result import Result, Status, ToolCall
-from warmloop.runtime import output
+from warmloop.runtime import output, tracing
 from warmloop.runtime.calls import abandon_calls, answer_calls
 from warmloop.runtime.compaction import compact_now
 from warmloop.runtime.gate import decided
@@ -31,6 +31,7 @@ _ENDINGS: dict[str | None, Status] = {
 }
 
 
+@tracing.agent_run
 async def drive(run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str]) -> Result[Any]:
     reply_before = run.state.reply if prompt else None
     await _take_input(run, prompt, approvals)
@@ -101,4 +102,4 @@ def _result(run: Run, status: Status, has_spoken: bool) -> Result[Any]:
     if reply and status == "refusal":
         text = (reply.message.get("stop_details") or {}).get("explanation") or ""
     value = run.output.value if run.output and status == "completed" else None
-    return Result(status, text, run.usage, run.cost, run.conversation, _awaiting_approval(run), value)
+    return Result(status, text, run.usage, run.cost, run.conversation, _awaiting_approval(run), value, tuple(run.cache))

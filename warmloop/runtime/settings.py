@@ -34,6 +34,8 @@ _FIELDS_OF_THE_LOG = ("model", "system", "tools", "messages", "stream", "cache_c
 class Settings(Generic[ContextT]):
     model: str = "claude-sonnet-5-6"
     system: str = ""
+    name: str = "agent"
+    """What traces and metrics call the agent."""
     tools: Iterable[Tool | ToolServer] | Catalog = ()
     client: Client | None = None
     """Any async client of the `anthropic` package. By default, one configured by the environment."""
