@@ -43,7 +43,7 @@ async def search(run: Run, call_id: str, arguments: Json) -> None:
     ids = tuple(tool.id for tool in recalled)
     run.record(Answer(call_id, content, found=tuple(found), recalled=ids, missed=tuple(missed)))
     loaded = tuple(each.tool for each in found)
-    run.emit(ToolsFound(arguments["query"], tuple(tool.id for tool in hits), loaded))
+    run.emit(ToolsFound(arguments["query"], tuple(tool.id for tool in hits), loaded, tuple(hits.values())))
     await run.save()
 
 

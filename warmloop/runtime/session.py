@@ -36,7 +36,6 @@ class Session:
     """The ids of tools that the API would refuse, or has."""
     memo: dict[object, Any] = field(default_factory=dict)
     """For other modules to keep what they work out once for all conversations."""
-    probing: anyio.Lock = field(default_factory=anyio.Lock)
 
     @property
     def model(self) -> Model:
@@ -67,7 +66,7 @@ class Session:
 async def open_session(settings: Settings[Any]) -> AsyncIterator[Session]:
     async with AsyncExitStack() as stack:
         client = settings.client or await stack.enter_async_context(AsyncAnthropic())
-        endpoint = Endpoint(client)
+        endpoint = Endpoint(client, settings.connectors)
         catalog = settings.catalog.fork() if settings.catalog.servers else settings.catalog
         connections = Connections(catalog)
         if catalog.servers:
