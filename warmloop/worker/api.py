@@ -1,0 +1,260 @@
+"""The HTTP API. Every route but the health checks learns its principal first, and can reach nothing of another's."""
+
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, FastAPI, Header, Path, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
+from fastapi.routing import APIRoute
+from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from starlette.types import Message, Receive
+
+from warmloop.conversation.encoding import to_bytes
+from warmloop.worker import conversations, shapes
+from warmloop.worker.access import OPERATOR, Principal, RefusalError
+from warmloop.worker.database import Database, UnavailableError
+from warmloop.worker.runs import Runs, Submission, delete_conversation
+from warmloop.worker.upkeep import GAUGES
+from warmloop.worker.watch import Watch
+
+
+@dataclass(eq=False)
+class Backend:
+    """What the routes need of a worker that is running."""
+
+    identify: Callable[[Request], Awaitable[Principal]]
+    database: Database
+    runs: Runs
+    watch: Watch
+    max_body_bytes: int
+    is_draining: bool = False
+
+
+async def _backend(request: Request) -> Backend:
+    backend: Backend | None = request.app.state.backend
+    if backend is None:
+        raise RefusalError(503, "the worker is not running")
+    return backend
+
+
+async def _principal(request: Request) -> Principal:
+    principal: Principal = request.state.warmloop_principal
+    return principal
+
+
+class _GuardedRoute(APIRoute):
+    """FastAPI reads a body before it resolves dependencies, so these checks can't be among them."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            backend = await _backend(request)
+            request.state.warmloop_principal = await backend.identify(request)
+            return await handle(Request(request.scope, _bounded(request, backend.max_body_bytes)))
+
+        return guarded
+
+
+def _bounded(request: Request, limit: int) -> Receive:
+    too_large = RefusalError(413, f"the body is over the limit of {limit} bytes")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    size = 0
+
+    async def receive() -> Message:
+        nonlocal size
+        message = await request.receive()
+        if (size := size + len(message.get("body", b""))) > limit:
+            raise too_large
+        return message
+
+    return receive
+
+
+def _problems(causes: dict[int, str]) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": shapes.Problem, "description": cause} for status, cause in causes.items()}
+
+
+_NAME = r"[A-Za-z0-9][A-Za-z0-9._:@+=-]{0,127}"
+Running = Annotated[Backend, Depends(_backend)]
+Caller = Annotated[Principal, Depends(_principal)]
+Name = Annotated[str, Path(alias="id", pattern=f"^{_NAME}$")]
+
+_UNAVAILABLE = _problems({503: "The database or the worker is unavailable"})
+_MISSING = _problems({404: "It doesn't exist, or belongs to another principal"})
+_BAD_BODY = _problems({400: "The body can't be read", 413: "The body is too large"})
+health = APIRouter()
+guarded = APIRouter(
+    route_class=_GuardedRoute,
+    responses=_UNAVAILABLE | _problems({401: "No valid credentials", 422: "The request is not valid"}),
+)
+
+
+@health.get("/healthz", openapi_extra={"security": []})
+async def check_health() -> shapes.Health:
+    """The process answers. This doesn't depend on the database."""
+    return shapes.Health()
+
+
+@health.get("/readyz", responses=_UNAVAILABLE, openapi_extra={"security": []})
+async def check_readiness(backend: Running) -> shapes.Health:
+    """The database answers, and the worker isn't shutting down."""
+    if backend.is_draining:
+        raise RefusalError(503, "the worker is shutting down")
+    await backend.database.read(lambda connection: connection.exec_driver_sql("SELECT 1").scalar())
+    return shapes.Health()
+
+
+@guarded.post(
+    "/v1/conversations/{id}/messages",
+    status_code=202,
+    responses=_BAD_BODY | _MISSING | _problems({409: "The key belongs to another message", 429: "The queue is full"}),
+)
+async def send_message(
+    name: Name,
+    message: shapes.NewMessage,
+    request: Request,
+    backend: Running,
+    caller: Caller,
+    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
+) -> shapes.Accepted:
+    """Queue a run. The first message creates its conversation."""
+    content = message.model_dump(exclude_none=True)["content"]
+    propagator, carrier = TraceContextTextMapPropagator(), dict[str, str]()
+    parent = None if trace.get_current_span().is_recording() else propagator.extract(request.headers)
+    # Every attempt descends from this span, so a run has one trace even if its caller brought none.
+    with trace.get_tracer("warmloop").start_as_current_span("send runs", parent, trace.SpanKind.PRODUCER):
+        propagator.inject(carrier)
+    submission = Submission(caller, name, content, idempotency_key, carrier)
+    run_id = await backend.database.write(backend.runs.submit, submission)
+    backend.runs.engine.wake()
+    return shapes.Accepted(run_id=run_id)
+
+
+@guarded.get("/v1/runs/{id}", responses=_MISSING)
+async def get_run(run_id: Name, backend: Running, caller: Caller) -> shapes.Run:
+    """A run's status. Its usage and cost cover all its attempts so far."""
+    run = await backend.database.read(conversations.find_run, caller, run_id)
+    return conversations.describe(run._asdict())
+
+
+@guarded.get(
+    "/v1/runs/{id}/events",
+    response_class=StreamingResponse,
+    responses={200: {"content": {"text/event-stream": {}}}, 204: {"description": "There will be no more"}, **_MISSING},
+)
+async def get_events(
+    run_id: Name, backend: Running, caller: Caller, last_event_id: Annotated[int, Header(ge=0, lt=2**31)] = 0
+) -> Response:
+    """Server-sent events, up to `run_finished`, or to a `run_paused` that still awaits approval."""
+    run = await backend.database.read(conversations.find_run, caller, run_id)
+    if last_event_id > run.last_event:
+        raise RefusalError(422, f"Last-Event-ID is {last_event_id}, and the run has had {run.last_event} events")
+    if last_event_id == run.last_event and run.status not in ("queued", "running", "approval_required"):
+        return Response(status_code=204)  # which stops a browser from connecting again
+    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+    return StreamingResponse(backend.watch.follow(run_id, last_event_id), 200, headers, "text/event-stream")
+
+
+@guarded.post("/v1/runs/{id}/cancel", status_code=202, responses=_MISSING)
+async def cancel_run(run_id: Name, backend: Running, caller: Caller) -> shapes.Accepted:
+    """Stop a run. One that has ended stays as it is."""
+    await backend.database.write(backend.runs.cancel, caller, run_id)
+    backend.runs.engine.wake()
+    return shapes.Accepted(run_id=run_id)
+
+
+@guarded.post(
+    "/v1/runs/{id}/approvals",
+    status_code=202,
+    responses=_BAD_BODY | _MISSING | _problems({409: "No such call awaits approval"}),
+)
+async def decide_calls(run_id: Name, body: shapes.Approvals, backend: Running, caller: Caller) -> shapes.Accepted:
+    """For each waiting call's id: true, false, or the reason for a refusal. The same run then goes on."""
+    await backend.database.write(backend.runs.approve, caller, run_id, body.approvals)
+    backend.runs.engine.wake()
+    return shapes.Accepted(run_id=run_id)
+
+
+@guarded.get("/v1/conversations")
+async def list_conversations(
+    backend: Running,
+    caller: Caller,
+    after: Annotated[str, Query(pattern=f"^({_NAME})?$", description="`next` of the page before")] = "",
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+) -> shapes.ConversationPage:
+    """The caller's conversations, in the order of their ids."""
+    return await backend.database.read(conversations.page, caller, after, limit)
+
+
+@guarded.get("/v1/conversations/{id}", responses=_MISSING)
+async def get_conversation(name: Name, backend: Running, caller: Caller) -> shapes.ConversationDetail:
+    """A conversation's runs, and what was said in it."""
+    return await backend.database.call(lambda: conversations.detail(backend.database, caller, name))
+
+
+@guarded.delete("/v1/conversations/{id}", status_code=204, responses=_MISSING)
+async def remove_conversation(name: Name, backend: Running, caller: Caller) -> None:
+    """Delete a conversation with its runs and their events. A run under way is stopped."""
+    log_id = await backend.database.write(delete_conversation, caller, name)
+    with suppress(UnavailableError):  # pruning gets them later
+        await backend.runs.engine.forget(await backend.runs.engine.jobs_of(log_id))
+
+
+@guarded.get("/metrics", include_in_schema=False)
+async def get_metrics(backend: Running, caller: Caller) -> PlainTextResponse:
+    if caller != OPERATOR:
+        raise RefusalError(404, "these figures span all principals, so they go to OpenTelemetry only")
+    backlog, text = await backend.database.read(conversations.backlog), ""
+    for field, (dotted, unit, description) in GAUGES.items():
+        name = dotted.replace(".", "_") + ("_seconds" if unit == "s" else "")
+        text += f"# HELP {name} {description}\n# TYPE {name} gauge\n{name} {getattr(backlog, field)}\n"
+    return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
+
+
+@guarded.get("/openapi.json", include_in_schema=False)
+async def describe_api(request: Request) -> JSONResponse:
+    description = request.app.openapi()
+    components = description["components"] | {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
+    servers = [{"url": request.scope.get("root_path") or "/"}]
+    return JSONResponse(description | {"components": components, "security": [{"token": []}], "servers": servers})
+
+
+async def _explain(_: Request, error: Exception) -> Response:
+    """Name the cause, and quote none of the input."""
+    assert isinstance(error, RequestValidationError)
+    if isinstance(error.body, bytes):
+        return _problem(422, "the body must be JSON, sent with `Content-Type: application/json`")
+    # Of a union's errors, that of the member which fitted best is the deepest.
+    fault = max(error.errors(), key=lambda each: len(each["loc"]))
+    place = ".".join(str(part)[:100] for part in fault["loc"] if "[" not in str(part))
+    return _problem(422, f"{place}: {fault['msg'][:300]}")
+
+
+async def _unavailable(_: Request, error: Exception) -> Response:
+    return _problem(503, "the database is unavailable; try again", {"Retry-After": "1"})
+
+
+def _problem(status: int, cause: str, headers: dict[str, str] | None = None) -> Response:
+    return Response(to_bytes({"detail": cause}), status, headers, "application/json")
+
+
+def create_app(lifespan: Any) -> FastAPI:
+    app = FastAPI(
+        title="warmloop worker",
+        version="1",
+        openapi_url=None,
+        lifespan=lifespan,
+        redirect_slashes=False,
+        exception_handlers={RequestValidationError: _explain, UnavailableError: _unavailable},
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.include_router(health)
+    app.include_router(guarded)
+    app.state.backend = None
+    return app

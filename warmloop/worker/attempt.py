@@ -1,0 +1,189 @@
+"""One attempt at one run: the library's own loop, with the database as its store.
+
+An attempt ends by ending its run or by queueing it again, unless the run is no longer its own. It waits out a
+database outage with all that it has not yet stored, so an outage repeats no work.
+"""
+
+import asyncio
+import inspect
+import json
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+import anyio
+import anyio.to_thread
+import structlog
+from anyio.abc import TaskStatus
+from opentelemetry import context as otel_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from warmloop.conversation.errors import WarmloopError
+from warmloop.conversation.events import Event, RunFinished
+from warmloop.conversation.log import Conversation
+from warmloop.runtime.agent import Agent, RunOptions
+from warmloop.runtime.session import background_tasks
+from warmloop.telemetry.logs import get_logger
+from warmloop.worker import journal
+from warmloop.worker.conversations import stored_log
+from warmloop.worker.database import Database, UnavailableError
+from warmloop.worker.journal import Progress, SupersededError
+from warmloop.worker.runs import Ending, Runs
+from warmloop.worker.schema import Row
+from warmloop.worker.shapes import StoredEvent, stored_event
+from warmloop.worker.watch import Sighting, Watch
+
+log = get_logger(__name__)
+T = TypeVar("T")
+
+_EVENT_BATCH_SECONDS = 0.03
+_RETRY_SECONDS = 0.5
+_STALLS_IN_COMPANY = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Workshop:
+    """What the attempts of one worker share."""
+
+    agent: Agent[Any]
+    run_options: Callable[[Any], RunOptions[Any] | Awaitable[RunOptions[Any]]]
+    database: Database
+    runs: Runs
+    watch: Watch
+    quarantine: anyio.Lock = field(default_factory=anyio.Lock)
+    """Runs that were there at several crashes go one at a time, so that only the one to blame is failed."""
+
+
+class Attempt:
+    _progress: Progress
+    _conversation: Conversation
+
+    def __init__(self, shop: Workshop, job: str) -> None:
+        self._shop, self._database, self._job = shop, shop.database, job
+        self._scope = anyio.CancelScope()
+        self._stopped_by: Literal["client", "shutdown", "successor"] | None = None
+        self._is_leaving = False
+        self._events: list[StoredEvent] = []
+        self._has_events = anyio.Event()
+        self._writing = anyio.Lock(fast_acquire=True)
+        self._settled = anyio.Event()
+        """The run has shown that it can get further, and needs no quarantine."""
+
+    def hand_over(self) -> None:
+        self._is_leaving = True
+        self._stop("shutdown")
+
+    def _stop(self, cause: Literal["client", "shutdown", "successor"]) -> None:
+        self._stopped_by = self._stopped_by or cause
+        self._scope.cancel()
+
+    async def make(self) -> None:
+        runs, ending = self._shop.runs, None
+        with suppress(SupersededError, UnavailableError), self._scope:
+            ending = await self._claim_and_run()
+        try:
+            if ending or self._stopped_by == "client":
+                await self._write(runs.end, self._job, ending or Ending("cancelled"))
+                self._shop.watch.ring(self._progress.run)
+            elif self._stopped_by == "shutdown":
+                await self._persist(lambda: self._database.write(runs.requeue, self._job, has_crashed=False))
+        except UnavailableError:
+            # A cancelled job stays in this worker's name, and is taken over like any other of a dead worker.
+            raise asyncio.CancelledError from None
+
+    async def _claim_and_run(self) -> Ending | None:
+        run, progress = await self._write(journal.claim, self._job, _STALLS_IN_COMPANY)
+        async with AsyncExitStack() as stack:
+            if run and run.status == "queued" and not progress:
+                await (await stack.enter_async_context(background_tasks())).start(self._hold_quarantine)
+                run, progress = await self._write(journal.claim, self._job, math.inf)
+            if run and progress:
+                return await self._run(run, progress)
+        # The run was under way, so its last attempt died: unless this worker was frozen, and that is its successor.
+        is_ours = run is not None and await self._persist(lambda: self._shop.runs.engine.owns(self._job))
+        if is_ours:
+            await self._persist(lambda: self._database.write(self._shop.runs.requeue, self._job, has_crashed=True))
+        return None
+
+    async def _hold_quarantine(self, task_status: TaskStatus[None]) -> None:
+        async with self._shop.quarantine:
+            task_status.started()
+            await self._settled.wait()
+
+    async def _run(self, run: Row, progress: Progress) -> Ending:
+        self._progress = progress
+        self._shop.watch.ring(run.id)
+        token = otel_context.attach(TraceContextTextMapPropagator().extract(json.loads(run.trace)))
+        structlog.contextvars.bind_contextvars(conversation_id=run.conversation, run_id=run.id)
+        try:
+            with self._shop.watch.over(run.id, self._notice):
+                ending = await self._converse(run)
+        except (SupersededError, UnavailableError):
+            raise
+        except Exception as error:
+            # Only our own errors are written to be shown. The text of any other may hold secrets.
+            log.error("The run failed with %s.", type(error).__name__)
+            ending = Ending("failed", error=str(error) if isinstance(error, WarmloopError) else type(error).__name__)
+        finally:
+            otel_context.detach(token)
+        log.info("The run stopped.", status=ending.status, attempt=run.attempts + 1)
+        return ending
+
+    async def _converse(self, run: Row) -> Ending:
+        if not (stored := await self._persist(lambda: self._database.read(stored_log, run.conversation))):
+            raise SupersededError("the conversation has been deleted")
+        self._conversation = await anyio.to_thread.run_sync(Conversation.from_json, *stored)
+        given = json.loads(run.input or "{}")
+        chosen = self._shop.run_options(json.loads(run.principal))
+        options = await chosen if inspect.isawaitable(chosen) else chosen
+        options = {**options, "store": self, "on_event": self._hear, "approvals": given.get("approvals", {})}
+        async with background_tasks() as tasks:
+            tasks.start_soon(self._publish_events)
+            result = await self._shop.agent.run(given.get("content"), self._conversation, **options)
+        return Ending(result.status, result.text, result.pending)
+
+    def _hear(self, event: Event) -> None:
+        if not isinstance(event, RunFinished):
+            self._events.append(stored_event(event))
+            self._has_events.set()
+
+    async def _publish_events(self) -> None:
+        """Events travel with the next entry. Those that would wait long for one, like deltas, go in batches."""
+        while True:
+            await self._has_events.wait()
+            await anyio.sleep(_EVENT_BATCH_SECONDS)
+            self._has_events = anyio.Event()
+            await self.save(self._conversation)
+
+    async def save(self, conversation: Conversation) -> None:
+        with anyio.CancelScope(shield=True):
+            async with self._writing:
+                before, events = self._progress, self._events[:]
+                entries = conversation.entries[before.log_length :]
+                if entries or events:
+                    lines = conversation.entries_to_json(before.log_length)
+                    self._progress = await self._write(journal.append, before, entries, lines, events)
+                    del self._events[: len(events)]
+                    self._shop.watch.ring(before.run)
+                    if not self._progress.stalls:
+                        self._settled.set()
+
+    def _notice(self, run: Sighting | None) -> None:
+        if run is None or run.job != self._job:
+            self._stop("successor")
+        elif run.cancelling:
+            self._stop("client")
+
+    async def _write(self, change: Callable[..., T], *arguments: object) -> T:
+        return await self._persist(lambda: self._database.write(change, *arguments))
+
+    async def _persist(self, action: Callable[[], Awaitable[T]]) -> T:
+        while True:
+            try:
+                return await action()
+            except UnavailableError:
+                if self._is_leaving:
+                    raise
+            await anyio.sleep(_RETRY_SECONDS)

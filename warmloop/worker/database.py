@@ -1,0 +1,149 @@
+"""Transactions on SQLite or Postgres, run off the event loop. None keeps its caller waiting for long."""
+
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import anyio
+import anyio.to_thread
+import sqlalchemy as sa
+
+from warmloop.conversation.errors import ConfigError, WarmloopError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+DEFAULT_URL = "sqlite:///warmloop.db"
+CONNECTIONS = 8
+IDLE_TRANSACTION_SECONDS = 5
+"""Postgres ends a transaction left open for this long, so that a frozen worker keeps no lock."""
+_PATIENCE_SECONDS = 10
+_POSTGRES = {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 10, "keepalives_interval": 3}
+
+
+class UnavailableError(WarmloopError):
+    """The database can't be used just now. A write that raises this may still have been made."""
+
+
+class Database:
+    """Nothing is opened or created until it is used."""
+
+    def __init__(self, url: str) -> None:
+        self.url = _parse(url)
+        self.file = Path(self.url.database or "") if self.url.drivername == "sqlite" else None
+        self.connect_args: dict[str, Any] = {"timeout": _PATIENCE_SECONDS} if self.file else _POSTGRES
+        self.pool = sa.create_engine(
+            self.url,
+            connect_args=self.connect_args,
+            pool_size=CONNECTIONS + 2,
+            max_overflow=0,
+            pool_timeout=_PATIENCE_SECONDS,
+            hide_parameters=True,  # or errors would quote prompts
+        )
+        sa.event.listen(self.pool, "connect", self._configure)
+        self._readers = anyio.CapacityLimiter(CONNECTIONS)
+        # SQLite has one writer at a time, and those that meet its lock sleep instead of queueing.
+        self._writers = anyio.CapacityLimiter(1) if self.file else self._readers
+        self._fast_lane = anyio.CapacityLimiter(1)
+
+    def _configure(self, connection: Any, _: object) -> None:
+        if self.file:
+            connection.execute("PRAGMA synchronous = FULL")
+            connection.execute("PRAGMA secure_delete = ON")
+        else:
+            connection.execute(f"SET idle_in_transaction_session_timeout = '{IDLE_TRANSACTION_SECONDS}s'")
+            connection.commit()
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """A SQLite file is made private, and is this process's alone for as long as the block lasts."""
+        try:
+            if self.file is None:
+                yield
+                return
+            with closing(_lock(self.file)):
+                with self.transaction() as connection:
+                    connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+                yield
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self.pool.dispose()
+
+    @contextmanager
+    def transaction(self, *, writes: bool = False) -> Iterator[sa.Connection]:
+        with self.reaching(), self.pool.begin() as connection:
+            if writes and self.file:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        """Tell a fault of the database from a fault of a statement."""
+        try:
+            yield
+        except sa.exc.TimeoutError as error:
+            raise UnavailableError("the database has no connection free") from error
+        except sa.exc.DBAPIError as error:
+            is_outage = isinstance(error, sa.exc.OperationalError | sa.exc.InterfaceError | sa.exc.InternalError)
+            if is_outage or error.connection_invalidated or type(error) is sa.exc.DatabaseError:
+                cause = str(error.orig).partition("\n")[0]
+                raise UnavailableError(f"the database {self.url.set(query={})} can't be used: {cause}") from error
+            raise
+
+    async def read(self, query: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._run(lambda connection: query(connection, *args, **kwargs), self._readers, writes=False)
+
+    async def write(self, change: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._run(lambda connection: change(connection, *args, **kwargs), self._writers, writes=True)
+
+    async def write_first(self, change: Callable[[sa.Connection], T]) -> T:
+        """Write without queueing behind this worker's other transactions."""
+        return await self._run(change, self._fast_lane, writes=True)
+
+    async def _run(self, work: Callable[[sa.Connection], T], limiter: anyio.CapacityLimiter, *, writes: bool) -> T:
+        def transact() -> T:
+            with self.transaction(writes=writes) as connection:
+                return work(connection)
+
+        return await self.call(transact, limiter)
+
+    async def call(self, function: Callable[[], T], limiter: anyio.CapacityLimiter | None = None) -> T:
+        """Run a function that makes its own transactions."""
+        with anyio.move_on_after(_PATIENCE_SECONDS), self.reaching():
+            return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter or self._readers)
+        raise UnavailableError(f"the database gave no answer in {_PATIENCE_SECONDS} seconds")
+
+
+def _parse(text: str) -> sa.URL:
+    try:
+        url = sa.make_url(text)
+    except (sa.exc.ArgumentError, ValueError):
+        url = sa.URL.create("unknown")
+    match url.get_backend_name():
+        case "postgres" | "postgresql" if url.database:
+            return url.set(drivername="postgresql+psycopg")
+        case "sqlite" if url.database and url.database != ":memory:":
+            return sa.URL.create("sqlite", database=str(Path(url.database).expanduser().resolve()))
+    raise ConfigError("a database URL is sqlite:///FILE or postgresql://USER:PASSWORD@HOST/NAME")
+
+
+def _lock(file: Path) -> sqlite3.Connection:
+    """Take a lock that ends with the process, however that ends. SQLite's own works on every system."""
+    lock_file = Path(f"{file}.lock")
+    try:
+        for each in (file, lock_file):
+            each.touch(0o600)
+            each.chmod(0o600)
+    except OSError as error:
+        raise ConfigError(f"the database {file} can't be written: {error.strerror}") from error
+    lock = sqlite3.connect(lock_file, timeout=0)
+    try:
+        lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+    except sqlite3.OperationalError as error:
+        lock.close()
+        raise ConfigError(f"another worker is using {file}; only Postgres serves several workers") from error
+    return lock

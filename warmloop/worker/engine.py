@@ -1,0 +1,172 @@
+"""The only module that knows DBOS. It queues jobs, starts each on one worker, and starts again those of dead ones.
+
+A job is a workflow with no steps, arguments or result: its id says which run to go on with. So nothing is
+replayed or unpickled, the engine holds no content, and its application version never has to change.
+"""
+
+import asyncio
+import contextvars
+import logging
+import uuid
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+import anyio.to_thread
+import sqlalchemy as sa
+from dbos import DBOS, DBOSClient, DBOSConfig, DBOSPortableJSONSerializer, EnqueueOptions
+from dbos import error as dbos_errors
+
+from warmloop.conversation.errors import ConfigError
+from warmloop.worker.database import IDLE_TRANSACTION_SECONDS, Database
+
+_NAME = "warmloop"
+_VERSION = "1"
+_POLL_SECONDS = 0.25
+_STOP_SECONDS = 5
+_PRUNE_BATCH = 1000
+
+
+class Engine:
+    _launched = False
+
+    def __init__(self, database: Database) -> None:
+        self.worker_id = uuid.uuid4().hex
+        self._database = database
+        self._url = database.url.render_as_string(hide_password=False)
+        self.is_taking_jobs = False
+        self._tasks: set[asyncio.Task[Any]] = set()
+        # Unlike the engine proper, a client raises in an outage instead of waiting for its end.
+        self._client = DBOSClient(
+            system_database_engine=database.pool,
+            serializer=DBOSPortableJSONSerializer(),
+            application_name=_NAME,
+            lazy=True,
+            retry_connection_errors=False,
+        )
+
+    @asynccontextmanager
+    async def launched(self, work: Callable[[str], Coroutine[Any, Any, None]], concurrency: int) -> AsyncIterator[None]:
+        """Call `work` with the id of each job that this worker takes."""
+        if Engine._launched:
+            raise ConfigError("a process can run only one worker at a time")
+        _route_logs()
+        with self._database.reaching():
+            DBOS.migrate(self._url)
+            # Registered ahead of the launch, the queue is polled at once and not a second later.
+            self._client.register_queue(_NAME, worker_concurrency=concurrency, polling_interval_sec=_POLL_SECONDS)
+        context = contextvars.copy_context()
+
+        @DBOS.workflow(name=_NAME, max_recovery_attempts=None)
+        async def job() -> None:
+            task = asyncio.current_task()
+            assert task
+            assert DBOS.workflow_id
+            self._tasks.add(task)
+            task.add_done_callback(self._free_slot)
+            # Outside the workflow's context, where the engine would restrict what tools and hooks may do.
+            await asyncio.create_task(work(DBOS.workflow_id), context=context.copy())
+
+        Engine._launched = True
+        try:
+            DBOS(config=self._config())
+            with self._database.reaching():
+                DBOS.launch()
+            self.is_taking_jobs = True
+            yield
+        finally:
+            await self.stop(0)
+            Engine._launched = False
+
+    def _config(self) -> DBOSConfig:
+        return {
+            "name": _NAME,
+            "application_version": _VERSION,
+            "executor_id": self.worker_id,
+            "system_database_url": self._url,
+            "serializer": DBOSPortableJSONSerializer(),
+            "db_engine_kwargs": {"connect_args": self._database.connect_args},
+            "sys_db_pool_size": 4,
+            "sys_db_idle_transaction_timeout_sec": IDLE_TRANSACTION_SECONDS,
+            "max_executor_threads": 32,
+            "use_listen_notify": False,
+            "notification_listener_polling_interval_sec": _POLL_SECONDS,
+            "log_level": "WARNING",
+        }
+
+    async def stop(self, seconds: float) -> None:
+        """Take no more jobs, and wait this long for those under way. Any that are left stay in this worker's name."""
+        self.is_taking_jobs = False
+        patience = round(seconds) + _STOP_SECONDS if self._tasks else 0
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(
+                partial(DBOS.destroy, destroy_registry=True, workflow_completion_timeout_sec=patience)
+            )
+        for task in self._tasks:
+            task.cancel()
+        self._tasks.clear()
+        # The engine put its own threads behind `asyncio.to_thread` and name lookups, and has now stopped them.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor())
+
+    def _free_slot(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        self.wake()
+
+    def wake(self) -> None:
+        """Look at the queue now. Other workers do so at their next poll."""
+        if self.is_taking_jobs:
+            DBOS.wake_queue(_NAME)
+
+    def enqueue(self, connection: sa.Connection, conversation: str, *, is_resumed: bool) -> str:
+        """Add a job, if and when the transaction commits. Runs that have begun go before those that haven't."""
+        job = f"{conversation}/{uuid.uuid4().hex}"
+        options = EnqueueOptions(
+            workflow_name=_NAME,
+            queue_name=_NAME,
+            workflow_id=job,
+            app_version=_VERSION,
+            priority=1 if is_resumed else 2,
+        )
+        self._client.enqueue_in_transaction(connection, options)
+        return job
+
+    async def owns(self, job: str) -> bool:
+        return bool(await self._jobs(workflow_ids=[job], status="PENDING", executor_id=self.worker_id))
+
+    async def busy_workers(self) -> set[str]:
+        return {job.executor_id for job in await self._jobs(status="PENDING")}
+
+    async def take_over(self, workers: Iterable[str]) -> int:
+        """Queue again the jobs of dead workers. Several workers may do this at once."""
+        count = len(await self._database.call(lambda: DBOS.recover_workflows(list(workers))))
+        self.wake()
+        return count
+
+    async def ended_jobs(self) -> list[str]:
+        return [job.workflow_id for job in await self._jobs(status=["SUCCESS", "ERROR"], limit=_PRUNE_BATCH)]
+
+    async def jobs_of(self, conversation: str) -> list[str]:
+        return [job.workflow_id for job in await self._jobs(workflow_id_prefix=f"{conversation}/")]
+
+    async def forget(self, jobs: list[str]) -> None:
+        await self._database.call(lambda: self._client.delete_workflows(jobs))
+
+    async def _jobs(self, **where: Any) -> list[Any]:
+        return await self._database.call(
+            lambda: self._client.list_workflows(name=_NAME, load_input=False, load_output=False, **where)
+        )
+
+
+def _route_logs() -> None:
+    """The engine prints to stderr in a format of its own, unless its logger has a handler."""
+    logger = logging.getLogger("dbos")
+    if not logger.handlers:
+        logger.addHandler(logging.NullHandler())
+        logger.addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """A job that was deleted while it ran has nowhere to record its end, which is as it should be."""
+    return not (record.exc_info and isinstance(record.exc_info[1], dbos_errors.DBOSNonExistentWorkflowError))

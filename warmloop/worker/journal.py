@@ -1,0 +1,103 @@
+"""An attempt's writes: log entries, events and usage, in one transaction for each batch.
+
+Each batch names its job and the sequence numbers that it expects, so a worker that has been replaced can add
+nothing, and a batch whose answer was lost can be sent again. A run's prompt or approvals leave its row in the
+transaction that puts them in the log, so they are applied exactly once.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import sqlalchemy as sa
+
+from warmloop.conversation.entries import Answer, Decision, Entry, Prompt, Reply, SideRequest
+from warmloop.conversation.errors import WarmloopError
+from warmloop.conversation.usage import Usage, add_known
+from warmloop.worker.schema import Row, entries, events, runs
+from warmloop.worker.shapes import StoredEvent, as_json
+
+_OF_JOB = runs.c.job == sa.bindparam("of_job")
+_FIND = sa.select(runs).where(_OF_JOB).with_for_update()
+_LAST_ENTRY = sa.select(sa.func.max(entries.c.position)).where(entries.c.conversation == sa.bindparam("of"))
+_UPDATE = runs.update().where(_OF_JOB)
+_ADVANCE = _UPDATE.where(runs.c.log_length == sa.bindparam("had_log"), runs.c.last_event == sa.bindparam("had_event"))
+_ADD_ENTRIES, _ADD_EVENTS = entries.insert(), events.insert()
+
+
+class SupersededError(WarmloopError):
+    """The run has gone to another worker, or its conversation has been deleted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What the database holds of a run."""
+
+    run: str
+    conversation: str
+    job: str
+    log_length: int
+    last_event: int
+    usage: Usage
+    cost: float | None
+    stalls: int
+
+    def after(self, new_entries: Sequence[Entry], event_count: int) -> Self:
+        usage, cost = self.usage, self.cost
+        for entry in new_entries:
+            if isinstance(entry, Reply | SideRequest):
+                usage, cost = usage + entry.bill.usage, add_known(cost, entry.bill.cost)
+        has_advanced = any(isinstance(entry, Answer) and not entry.is_error for entry in new_entries)
+        return replace(
+            self,
+            log_length=self.log_length + len(new_entries),
+            last_event=self.last_event + event_count,
+            usage=usage,
+            cost=cost,
+            stalls=0 if has_advanced else self.stalls,
+        )
+
+
+def claim(connection: sa.Connection, job: str, max_stalls: float) -> tuple[Row | None, Progress | None]:
+    """The job's run as it was found, and its progress if an attempt has now begun."""
+    run = connection.execute(_FIND, {"of_job": job}).first()
+    if run is None or run.status != "queued" or run.stalls > max_stalls:
+        return run, None
+    last_entry = connection.scalar(_LAST_ENTRY, {"of": run.conversation})
+    length, number, attempt = 0 if last_entry is None else last_entry + 1, run.last_event + 1, run.attempts + 1
+    changes = {"status": "running", "attempts": attempt, "log_length": length, "last_event": number}
+    connection.execute(_UPDATE, {"of_job": job, **changes})
+    started = {"run": run.id, "number": number, "name": "run_started", "data": as_json({"attempt": attempt})}
+    connection.execute(_ADD_EVENTS, started)
+    usage = Usage(**json.loads(run.usage))
+    return run, Progress(run.id, run.conversation, job, length, number, usage, run.cost, run.stalls)
+
+
+def append(
+    connection: sa.Connection,
+    before: Progress,
+    new_entries: Sequence[Entry],
+    lines: Sequence[str],
+    new_events: Sequence[StoredEvent],
+) -> Progress:
+    after = before.after(new_entries, len(new_events))
+    expected = {"of_job": before.job, "had_log": before.log_length, "had_event": before.last_event}
+    changes: dict[str, object] = {"log_length": after.log_length, "last_event": after.last_event}
+    changes |= {"usage": as_json(after.usage), "cost": after.cost, "stalls": after.stalls}
+    if any(isinstance(entry, Prompt | Decision) for entry in new_entries):
+        changes["input"] = None
+
+    if not connection.execute(_ADVANCE, expected | changes).rowcount:
+        run = connection.execute(_FIND, expected).first()
+        if run and (run.log_length, run.last_event) == (after.log_length, after.last_event):
+            return after
+        raise SupersededError("this worker no longer has the run")
+    if lines:
+        placed = enumerate(lines, before.log_length)
+        rows = [{"conversation": before.conversation, "position": n, "entry": line} for n, line in placed]
+        connection.execute(_ADD_ENTRIES, rows)
+    if new_events:
+        numbered = enumerate(new_events, before.last_event + 1)
+        connection.execute(_ADD_EVENTS, [{"run": before.run, "number": n, **each._asdict()} for n, each in numbered])
+    return after

@@ -1,0 +1,217 @@
+"""Every change of a run's status, each within one transaction.
+
+A conversation's oldest unfinished run has a job, unless it awaits approval, and no other run of it has one. That
+keeps their order. A job is good for one attempt, and is added in the transaction that calls for it, so none is lost.
+To keep this true, all that adds or ends a run first locks its conversation.
+"""
+
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from warmloop.conversation.encoding import Json, digest
+from warmloop.conversation.log import Conversation
+from warmloop.conversation.result import ToolCall
+from warmloop.conversation.usage import Usage
+from warmloop.worker import conversations as reading
+from warmloop.worker.access import Principal, RefusalError
+from warmloop.worker.engine import Engine
+from warmloop.worker.schema import Now, Row, conversations, entries, events, runs
+from warmloop.worker.shapes import RunStatus, as_json
+
+MAX_UNFINISHED_PER_CONVERSATION = 100
+MAX_STALLS = 6
+MAX_CRASHES = 50
+EVENT_LIFETIME_SECONDS = 24 * 3600
+
+_UNFINISHED = sa.or_(*(runs.c.status == status for status in ("queued", "running", "approval_required")))
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    status: RunStatus
+    text: str = ""
+    pending: tuple[ToolCall, ...] = ()
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    principal: Principal
+    conversation_name: str
+    content: str | list[Json]
+    idempotency_key: str | None
+    trace: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Runs:
+    engine: Engine
+    max_queued: int
+
+    def submit(self, connection: sa.Connection, message: Submission) -> str:
+        request = digest([message.conversation_name, message.content])
+        key = message.idempotency_key and message.principal.scoped(message.idempotency_key)
+        conversation = _open_conversation(connection, message.principal, message.conversation_name)
+        if key and (earlier := connection.execute(_BY_KEY, {"key": key}).first()):
+            if earlier.request_digest != request:
+                raise RefusalError(409, "this Idempotency-Key was used for another message")
+            return str(earlier.id)
+
+        queued, ahead, last = connection.execute(_LINE, {"of": conversation}).one()
+        if queued >= self.max_queued:
+            raise RefusalError(429, f"the queue is full, at {self.max_queued} runs")
+        if ahead >= MAX_UNFINISHED_PER_CONVERSATION:
+            raise RefusalError(429, f"this conversation has {ahead} unfinished runs, which is the limit")
+        row = {
+            "id": f"run_{uuid.uuid4().hex}",
+            "conversation": conversation,
+            "position": (last or 0) + 1,
+            "principal": message.principal.json,
+            "trace": as_json(message.trace),
+            "idempotency_key": key,
+            "request_digest": request,
+            "input": as_json({"content": message.content}),
+            "job": None if ahead else self.engine.enqueue(connection, conversation, is_resumed=False),
+        }
+        try:
+            connection.execute(_ADD_HELD if ahead else _ADD_FIRST, row)
+        except sa.exc.IntegrityError as error:
+            raise RefusalError(409, "this Idempotency-Key is being used for another message") from error
+        return str(row["id"])
+
+    def approve(
+        self, connection: sa.Connection, principal: Principal, run_id: str, approvals: Mapping[str, bool | str]
+    ) -> None:
+        run = _locked_for(connection, principal, run_id)
+        if run.status != "approval_required":
+            raise RefusalError(409, f"the run awaits no approval: it is {run.status}")
+        if unknown := approvals.keys() - {call["id"] for call in json.loads(run.ending)["pending"]}:
+            raise RefusalError(409, f"no call awaits approval under the id {min(unknown)[:200]!r}")
+        self._queue(connection, run, input=as_json({"approvals": approvals}), ending="{}", waiting_since=Now())
+
+    def cancel(self, connection: sa.Connection, principal: Principal, run_id: str) -> None:
+        """A run under way is ended by its worker, so that the next one can't begin while it still acts."""
+        run = _locked_for(connection, principal, run_id)
+        if run.status == "running":
+            _update(connection, run, cancelling=True)
+        elif run.status in ("queued", "approval_required"):
+            self._end(connection, run, Ending("cancelled"))
+
+    def end(self, connection: sa.Connection, job: str, ending: Ending) -> None:
+        if run := _locked(connection, runs.c.job == job):
+            is_cancelled = run.cancelling and ending.status == "approval_required"
+            self._end(connection, run, Ending("cancelled") if is_cancelled else ending)
+
+    def requeue(self, connection: sa.Connection, job: str, *, has_crashed: bool) -> None:
+        """Give an interrupted run a new job, which shuts out whoever still holds this one."""
+        if not (run := _locked(connection, runs.c.job == job)):
+            return
+        crashes, stalls = run.crashes + has_crashed, run.stalls + has_crashed
+        if run.cancelling:
+            self._end(connection, run, Ending("cancelled"))
+        elif stalls >= MAX_STALLS or crashes >= MAX_CRASHES:
+            self._end(connection, run, Ending("failed", error=f"its worker died {crashes} times while running it"))
+        else:
+            self._queue(connection, run, crashes=crashes, stalls=stalls)
+
+    def requeue_stranded(self, connection: sa.Connection, ended_jobs: list[str]) -> None:
+        """A job that has ended and still has its run met a fault of the worker's own, which counts as a crash."""
+        for job in connection.scalars(sa.select(runs.c.job).where(runs.c.job.in_(ended_jobs))).all():
+            self.requeue(connection, job, has_crashed=True)
+
+    def _queue(self, connection: sa.Connection, run: Row, **changes: object) -> None:
+        job = self.engine.enqueue(connection, run.conversation, is_resumed=run.attempts > 0)
+        _update(connection, run, status="queued", job=job, **changes)
+
+    def _end(self, connection: sa.Connection, run: Row, ending: Ending) -> None:
+        is_pause, number = ending.status == "approval_required", run.last_event + 1
+        changes = {"status": ending.status, "ending": as_json(ending), "last_event": number, "job": None}
+        connection.execute(_PAUSE if is_pause else _FINISH, {"run": run.id, **changes})
+        data = reading.describe({**run._mapping, **changes}).model_dump_json()
+        name = "run_paused" if is_pause else "run_finished"
+        connection.execute(events.insert(), {"run": run.id, "number": number, "name": name, "data": data})
+        following = connection.execute(_OLDEST_UNFINISHED, {"of": run.conversation}).first()
+        if following and following.status == "queued" and following.job is None:
+            self._queue(connection, following, waiting_since=Now())
+
+
+def delete_conversation(connection: sa.Connection, principal: Principal, name: str) -> str:
+    """Returns the id of its log. A run under way finds that it can write no more, and stops."""
+    conversation = connection.scalar(_LOCK_BY_NAME, {"owner": principal.owner, "name": name})
+    if conversation is None:
+        raise RefusalError(404, "there is no such conversation")
+    own_runs = sa.select(runs.c.id).where(runs.c.conversation == conversation)
+    connection.execute(own_runs.with_for_update()).all()  # waits for any append that has begun
+    connection.execute(events.delete().where(events.c.run.in_(own_runs)))
+    connection.execute(runs.delete().where(runs.c.conversation == conversation))
+    connection.execute(entries.delete().where(entries.c.conversation == conversation))
+    connection.execute(conversations.delete().where(conversations.c.id == conversation))
+    return str(conversation)
+
+
+def expire_events(connection: sa.Connection) -> int:
+    """Leave some old runs with only their last event, and return how many."""
+    due = sa.select(runs.c.id).where(runs.c.events_expire_at < sa.select(Now()).scalar_subquery())
+    expired = connection.scalars(due.limit(200).with_for_update(skip_locked=True)).all()
+    if expired:
+        connection.execute(events.delete().where(events.c.run.in_(expired), events.c.name != "run_finished"))
+        connection.execute(runs.update().where(runs.c.id.in_(expired)).values(events_expire_at=None))
+    return len(expired)
+
+
+def _open_conversation(connection: sa.Connection, principal: Principal, name: str) -> str:
+    """Lock a conversation, which is created if need be."""
+    named = {"owner": principal.owner, "name": name}
+    while (found := connection.scalar(_LOCK_BY_NAME, named)) is None:
+        # Tools and gateways key things by this id, so two owners who choose one name must not share it.
+        log = Conversation(f"{name}~{uuid.uuid4().hex[:16]}")
+        connection.execute(_ADD_CONVERSATION[connection.dialect.name], {**named, "id": log.id, "head": log.to_json()})
+    return str(found)
+
+
+def _locked(connection: sa.Connection, *which: sa.ColumnElement[bool]) -> Row | None:
+    """The run as it is once its conversation is locked, which takes a second look."""
+    query = reading.RUN.where(*which)
+    if connection.dialect.name == "postgresql":
+        connection.execute(query.with_for_update(of=conversations))
+    return connection.execute(query.with_for_update(of=runs)).first()
+
+
+def _locked_for(connection: sa.Connection, principal: Principal, run_id: str) -> Row:
+    if run := _locked(connection, runs.c.id == run_id, conversations.c.owner == principal.owner):
+        return run
+    raise RefusalError(404, "there is no such run")
+
+
+def _update(connection: sa.Connection, run: Row, **changes: object) -> None:
+    connection.execute(runs.update().where(runs.c.id == run.id).values(changes))
+
+
+# Building a statement costs more than running it, so those that every run needs are built once.
+_OF_CONVERSATION = runs.c.conversation == sa.bindparam("of")
+_BY_KEY = sa.select(runs.c.id, runs.c.request_digest).where(runs.c.idempotency_key == sa.bindparam("key"))
+_LINE = sa.select(
+    sa.select(sa.func.count()).where(runs.c.status == "queued").scalar_subquery(),
+    sa.select(sa.func.count()).where(_OF_CONVERSATION, _UNFINISHED).scalar_subquery(),
+    sa.select(sa.func.max(runs.c.position)).where(_OF_CONVERSATION).scalar_subquery(),
+)
+_OLDEST_UNFINISHED = (
+    sa.select(*runs.c["id", "conversation", "status", "job", "attempts"])
+    .where(_OF_CONVERSATION, _UNFINISHED)
+    .order_by(runs.c.position)
+    .limit(1)
+)
+_ADD_HELD = runs.insert().values(status="queued", usage=as_json(Usage()), cost=0.0, created_at=Now())
+_ADD_FIRST = _ADD_HELD.values(waiting_since=Now())
+_PAUSE = runs.update().where(runs.c.id == sa.bindparam("run")).values(waiting_since=None)
+_FINISH = _PAUSE.values(events_expire_at=Now() + EVENT_LIFETIME_SECONDS)
+_LOCK_BY_NAME = reading.CONVERSATION_BY_NAME.with_for_update()
+_ADD_CONVERSATION: dict[str, sa.Insert] = {
+    "postgresql": postgresql.insert(conversations).values(created_at=Now()).on_conflict_do_nothing(),
+    "sqlite": sqlite.insert(conversations).values(created_at=Now()).on_conflict_do_nothing(),
+}

@@ -1,0 +1,158 @@
+"""A worker is an ASGI application, and runs conversations for as long as its `async with` block lasts."""
+
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import anyio
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
+
+from warmloop.conversation.errors import ConfigError
+from warmloop.runtime.agent import Agent, RunOptions
+from warmloop.runtime.session import background_tasks
+from warmloop.telemetry.logs import get_logger
+from warmloop.worker import schema
+from warmloop.worker.access import BearerToken, Principal, RefusalError
+from warmloop.worker.api import Backend, create_app
+from warmloop.worker.attempt import Attempt, Workshop
+from warmloop.worker.database import DEFAULT_URL, Database, UnavailableError
+from warmloop.worker.engine import Engine
+from warmloop.worker.runs import Runs
+from warmloop.worker.upkeep import Upkeep
+from warmloop.worker.watch import Watch
+
+log = get_logger(__name__)
+
+_GOODBYE_SECONDS = 2
+
+
+def _principal_as_context(principal: Any) -> RunOptions[Any]:
+    return {"context": principal}
+
+
+@dataclass(eq=False)
+class Worker(anyio.AsyncContextManagerMixin):
+    """Serves an agent over HTTP, and keeps its runs in a database. It opens and closes the agent itself."""
+
+    agent: Agent[Any]
+    _: KW_ONLY
+    database: str = field(default=DEFAULT_URL, repr=False)
+    authenticate: Callable[[Request], Any] | None = None
+    """Turns a request into a principal, which is any JSON value, or refuses it with `None`. It may be async.
+
+    By default, requests need the worker's bearer token, and share the principal `None`.
+    """
+    run_options: Callable[[Any], RunOptions[Any] | Awaitable[RunOptions[Any]]] = _principal_as_context
+    """Gives a principal's `context`, `only_tools`, `background` and `extra_headers`, anew for each attempt."""
+    concurrency: int = 100
+    max_queued: int = 10_000
+    max_body_bytes: int = 8 * 2**20
+    drain_seconds: float = 20.0
+
+    token_file: Path | None = field(default=None, init=False)
+    """Where the token is, if the worker is running and generated it."""
+
+    def __post_init__(self) -> None:
+        for name in ("concurrency", "max_queued", "max_body_bytes"):
+            if getattr(self, name) < 1:
+                raise ConfigError(f"{name} must be at least 1, not {getattr(self, name)}")
+        if not 0 <= self.drain_seconds <= 86_400:
+            raise ConfigError(f"drain_seconds must be from 0 to 86400, not {self.drain_seconds}")
+        self._app = create_app(self._lifespan)
+        self._attempts: set[Attempt] = set()
+        self._drained = anyio.Event()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+    @asynccontextmanager
+    async def _lifespan(self, _: object) -> AsyncIterator[None]:
+        async with self:
+            yield
+
+    @asynccontextmanager
+    async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        database = Database(self.database)
+        engine, watch = Engine(database), Watch(database)
+        runs = Runs(engine, self.max_queued)
+        upkeep, shop = Upkeep(database, runs), Workshop(self.agent, self.run_options, database, runs, watch)
+        async with AsyncExitStack() as stack:
+            stack.enter_context(database.opened())
+            backend = Backend(self._identifier(database), database, runs, watch, self.max_body_bytes)
+            with database.transaction(writes=True) as connection:
+                schema.create(connection)
+                upkeep.register(connection)
+            await stack.enter_async_context(self.agent)
+            stack.push_async_callback(_say_goodbye, database, upkeep)
+            tasks = await stack.enter_async_context(background_tasks())
+            tasks.start_soon(upkeep.beat_forever)
+            tasks.start_soon(watch.poll_forever)
+            await stack.enter_async_context(
+                engine.launched(lambda job: self._work(shop, backend, job), self.concurrency)
+            )
+            tasks.start_soon(upkeep.tend_forever)
+            self._app.state.backend, self._drained = backend, anyio.Event()
+            try:
+                yield self
+            finally:
+                await self.drain()
+                self._app.state.backend = None
+
+    async def drain(self) -> None:
+        """Take no more runs, give those under way `drain_seconds` to end, and queue the rest again for others.
+
+        Messages are still accepted and kept. Leaving the `async with` block does this too.
+        """
+        backend: Backend | None = self._app.state.backend
+        if backend is None:
+            return
+        with anyio.CancelScope(shield=True):
+            if backend.is_draining:
+                await self._drained.wait()
+                return
+            backend.is_draining = True
+            log.info("Draining.", runs=len(self._attempts))
+            async with background_tasks() as tasks:
+                tasks.start_soon(self._hand_over_at_deadline)
+                await backend.runs.engine.stop(self.drain_seconds)
+            backend.watch.close()
+            self._drained.set()
+
+    async def _hand_over_at_deadline(self) -> None:
+        await anyio.sleep(self.drain_seconds)
+        for attempt in self._attempts:
+            attempt.hand_over()
+
+    async def _work(self, shop: Workshop, backend: Backend, job: str) -> None:
+        attempt = Attempt(shop, job)
+        if backend.is_draining:
+            attempt.hand_over()
+        self._attempts.add(attempt)
+        try:
+            await attempt.make()
+        finally:
+            self._attempts.remove(attempt)
+
+    def _identifier(self, database: Database) -> Callable[[Request], Awaitable[Principal]]:
+        if (hook := self.authenticate) is None:
+            token = BearerToken(database.file)
+            self.token_file = token.file
+            return token
+
+        async def identify(request: Request) -> Principal:
+            found = hook(request)
+            principal = await found if inspect.isawaitable(found) else found
+            if principal is None or principal is False:
+                raise RefusalError(401, "the request's credentials are missing or not valid")
+            return Principal.of(principal)
+
+        return identify
+
+
+async def _say_goodbye(database: Database, upkeep: Upkeep) -> None:
+    with anyio.move_on_after(_GOODBYE_SECONDS, shield=True), suppress(UnavailableError):
+        await database.write_first(upkeep.leave)

@@ -1,0 +1,148 @@
+"""What clients send and get. The OpenAPI description is made from these."""
+
+from dataclasses import fields, is_dataclass
+from datetime import datetime
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool
+from pydantic.alias_generators import to_snake
+
+from warmloop.conversation.encoding import Json, to_bytes
+from warmloop.conversation.events import Event
+from warmloop.conversation.result import Status, ToolCall
+from warmloop.conversation.usage import Usage
+
+RunStatus: TypeAlias = Literal["queued", "running", "failed", "cancelled", Status]
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("the text is blank")
+    return text
+
+
+Text: TypeAlias = Annotated[str, Field(min_length=1), AfterValidator(_not_blank)]
+
+
+class _Input(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class TextBlock(_Input):
+    type: Literal["text"]
+    text: Text
+
+
+class _Base64(_Input):
+    type: Literal["base64"]
+    data: Annotated[str, Field(pattern=r"^(?:[A-Za-z0-9+/]{4})*[A-Za-z0-9+/]{2}(?:==|[A-Za-z0-9+/][A-Za-z0-9+/=])$")]
+
+
+class ImageSource(_Base64):
+    media_type: Literal["image/jpeg", "image/png", "image/gif", "image/webp"]
+
+
+class PdfSource(_Base64):
+    media_type: Literal["application/pdf"]
+
+
+class TextSource(_Input):
+    type: Literal["text"]
+    media_type: Literal["text/plain"]
+    data: Text
+
+
+class ImageBlock(_Input):
+    type: Literal["image"]
+    source: ImageSource
+
+
+class DocumentBlock(_Input):
+    type: Literal["document"]
+    source: Annotated[PdfSource | TextSource, Field(discriminator="type")]
+    title: Text | None = None
+
+
+# A client can't write tool results, or name files that belong to the worker's API key.
+Block: TypeAlias = Annotated[TextBlock | ImageBlock | DocumentBlock, Field(discriminator="type")]
+
+
+class NewMessage(_Input):
+    content: Text | Annotated[list[Block], Field(min_length=1)]
+
+
+class Approvals(_Input):
+    approvals: Annotated[dict[str, StrictBool | str], Field(min_length=1)]
+    """For each waiting call's id: true, false, or the reason for a refusal."""
+
+
+class Accepted(BaseModel):
+    run_id: str
+
+
+class Problem(BaseModel):
+    detail: str
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+class Run(BaseModel):
+    id: str
+    conversation_id: str
+    status: RunStatus
+    text: str = ""
+    usage: Usage
+    cost: float | None
+    pending: list[ToolCall] = []
+    error: str | None = None
+    attempts: int
+    created_at: datetime
+
+
+class ConversationSummary(BaseModel):
+    id: str
+    created_at: datetime
+
+
+class ConversationPage(BaseModel):
+    conversations: list[ConversationSummary]
+    next: str | None
+
+
+class Message(BaseModel):
+    role: Literal["user", "assistant"]
+    content: list[Json]
+
+
+class ConversationDetail(ConversationSummary):
+    log_id: str
+    usage: Usage
+    cost: float | None
+    runs: list[Run]
+    messages: list[Message]
+
+
+class StoredEvent(NamedTuple):
+    name: str
+    data: str
+
+
+def stored_event(event: Event) -> StoredEvent:
+    return StoredEvent(to_snake(type(event).__name__), as_json(event))
+
+
+def as_json(value: object) -> str:
+    return to_bytes(_plain(value)).decode()
+
+
+def _plain(value: Any) -> Any:
+    """An exception's text may hold secrets, so only its type is given."""
+    if isinstance(value, BaseException):
+        return type(value).__name__
+    if is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, tuple | list):
+        return list(map(_plain, value))
+    return value

@@ -1,0 +1,106 @@
+"""News of runs, whichever worker has them. One query serves all who wait in this process."""
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import islice
+from typing import NamedTuple, TypeVar
+
+import anyio
+import sqlalchemy as sa
+
+from warmloop.worker.conversations import EVENT_PAGE, events_after
+from warmloop.worker.database import Database, UnavailableError
+from warmloop.worker.schema import runs
+
+T = TypeVar("T")
+
+KEEP_ALIVE_SECONDS = 15.0
+_POLL_SECONDS = 0.1
+_IDS_PER_QUERY = 5000
+
+
+class Sighting(NamedTuple):
+    job: str | None
+    cancelling: bool
+    last_event: int
+
+
+Watcher = Callable[[Sighting | None], None]
+"""Called again and again with a run's recent state, or `None` once it has been deleted."""
+
+
+class Watch:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._watchers: dict[str, set[Watcher]] = {}
+        self._readers: dict[str, set[Watcher]] = {}
+        self._is_closed = False
+
+    def over(self, run_id: str, watcher: Watcher) -> AbstractContextManager[None]:
+        return _listed(self._watchers, run_id, watcher)
+
+    async def follow(self, run_id: str, after: int) -> AsyncIterator[str]:
+        """A run's events after a number, as server-sent events. The stream outlasts a database outage."""
+        bell = anyio.Event()
+
+        def check(run: Sighting | None) -> None:
+            if run is None or run.last_event > after:
+                bell.set()
+
+        with self.over(run_id, check), _listed(self._readers, run_id, check):
+            while True:
+                bell, is_last = anyio.Event(), self._is_closed
+                with suppress(UnavailableError):
+                    events, is_over = await self._database.read(events_after, run_id, after)
+                    is_last |= is_over
+                    if events:
+                        after = events[-1].number
+                        yield "".join(f"id: {number}\nevent: {name}\ndata: {data}\n\n" for number, name, data in events)
+                    if len(events) == EVENT_PAGE:
+                        bell.set()
+                if is_last:
+                    return
+                with anyio.move_on_after(KEEP_ALIVE_SECONDS):
+                    await bell.wait()
+                if not bell.is_set():
+                    yield ": keep-alive\n\n"
+
+    def ring(self, run_id: str) -> None:
+        """Tell of what this worker has just written, ahead of the next poll."""
+        for reader in self._readers.get(run_id, ()):
+            reader(None)
+
+    def close(self) -> None:
+        """End all streams, whose clients will go on at another worker."""
+        self._is_closed = True
+        for run_id in self._readers:
+            self.ring(run_id)
+
+    async def poll_forever(self) -> None:
+        while True:
+            await anyio.sleep(_POLL_SECONDS)
+            # One who begins to watch during the query may know of a later state than it shows.
+            waiting = iter([(run_id, set(watchers)) for run_id, watchers in self._watchers.items()])
+            with suppress(UnavailableError):
+                while batch := dict(islice(waiting, _IDS_PER_QUERY)):
+                    seen = await self._database.read(_look, list(batch))
+                    for run_id, watchers in batch.items():
+                        for watcher in watchers.intersection(self._watchers.get(run_id, ())):
+                            watcher(seen.get(run_id))
+
+
+@contextmanager
+def _listed(by_run: dict[str, set[T]], run_id: str, member: T) -> Iterator[None]:
+    members = by_run.setdefault(run_id, set())
+    members.add(member)
+    try:
+        yield
+    finally:
+        members.remove(member)
+        if not members:
+            del by_run[run_id]
+
+
+def _look(connection: sa.Connection, run_ids: list[str]) -> dict[str, Sighting]:
+    query = sa.select(*runs.c["id", "job", "cancelling", "last_event"]).where(runs.c.id.in_(run_ids))
+    return {run_id: Sighting(*state) for run_id, *state in connection.execute(query).all()}
