@@ -10,6 +10,7 @@ from warmloop.conversation.state import Item, Round
 from warmloop.conversation.transcript import transcript
 from warmloop.policies.compaction import Compaction, context_tokens, cut, is_worthwhile
 from warmloop.policies.fallback import is_too_long
+from warmloop.runtime import tracing
 from warmloop.runtime.endpoint import RequestError
 from warmloop.runtime.model import Request, headers, next_request, send
 from warmloop.runtime.rendering import render
@@ -93,6 +94,7 @@ def _returning_tokens(run: Run, index: int, policy: Compaction) -> int:
     return min(sum(estimate_tokens(found.definition) for found in used), policy.restore_tokens)
 
 
+@tracing.step("compaction")
 async def _compact(run: Run, index: int, *, overflowed: bool = False) -> bool:
     context, policy = run.state.context, run.settings.compaction or Compaction()
     instruction = _INSTRUCTION.format(f"{policy.instructions} " if policy.instructions else "")

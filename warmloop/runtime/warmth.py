@@ -16,6 +16,7 @@ from warmloop.conversation.log import Conversation
 from warmloop.conversation.state import Round
 from warmloop.conversation.usage import Bill
 from warmloop.policies.cache import LIFETIMES, Rhythm, allows_refresh, better_ttl, refresh_time
+from warmloop.policies.delivery import Feature
 from warmloop.policies.models import TYPICAL_PRICES, Prices
 from warmloop.runtime.model import next_request, send_unstreamed
 from warmloop.runtime.rendering import render
@@ -109,7 +110,7 @@ async def refresh(run: Run) -> Bill | None:
 
 def _can_refresh(run: Run) -> bool:
     state = run.state
-    if not (state.prefix and state.options and state.options.ttl):
+    if not (state.prefix and state.options and state.options.ttl) or Feature.CACHING in run.lost:
         return False
     # The request that a server call was waiting for would have the API run that call again.
     resumes_server = any(isinstance(item.speech, Round) and item.speech.exclusive for item in state.context[-2:])

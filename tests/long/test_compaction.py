@@ -1,0 +1,244 @@
+import pytest
+from long_kit import DELIVERIES, SYSTEM, TOOLS, filler, logged, read, reader, said, size, summaries, turns, was_read
+
+from warmloop import Compaction, ConfigError, Conversation, ModelError
+from warmloop.conversation.entries import Preload, Summary
+from warmloop.testing import Call, Fail, Fault, Reply, Say, Search
+
+SMALL = Compaction(trigger_tokens=10_000)
+PAST_THE_TRIGGER = [read("ledger", 3_000)] * 3 + [read("diary", 500)]
+
+
+@pytest.fixture
+def agent(make_agent):
+    def make(**settings):
+        return make_agent(**{"system": SYSTEM, "tools": TOOLS, "compaction": SMALL, **settings})
+
+    return make
+
+
+@pytest.mark.parametrize("delivery", DELIVERIES)
+async def test_a_compaction_keeps_the_prefix_the_request_and_the_tools_in_use(api, agent, delivery):
+    api.script, api.expect = [*PAST_THE_TRIGGER, Call("ledger"), Say("Done")], {"rewrites": 1}
+    result = await agent(delivery=delivery).run("Audit 1182, to the cent")
+
+    [summary], last = summaries(api), turns(api)[-1]
+    before, after = (api.requests[api.requests.index(summary) + step] for step in (-1, 1))
+    assert result.text == "Done"
+    assert was_read(summary) == size(before) or delivery.startswith("server")
+    assert was_read(summary) > 6_000
+    assert was_read(after) > len(SYSTEM) / 2.5
+    assert after.size < summary.size * 0.7
+    assert "Audit 1182, to the cent" in said(last)
+    assert result.conversation.transcript().count(filler(3_000).strip()) == 3
+    assert result.cost == pytest.approx(api.cost)
+
+
+def test_the_default_trigger_is_the_lower_of_150k_and_a_share_of_the_window():
+    assert Compaction().trigger(1_000_000) == 150_000
+    assert Compaction().trigger(32_000) == 24_000
+
+
+async def test_compaction_is_on_by_default_and_can_be_turned_off(api, make_agent):
+    api.script, api.expect = [*PAST_THE_TRIGGER, Say("Done")], {"rewrites": 1}
+    await make_agent(tools=TOOLS, context_window=12_000, compaction=None).run("Go")
+    assert not summaries(api)
+    await make_agent(tools=TOOLS, context_window=12_000).run("Go")
+    assert len(summaries(api)) == 1
+
+
+@pytest.mark.parametrize("delivery", ["reference", "dispatch", "server_bm25"])
+async def test_a_tool_that_was_found_but_never_used_is_dropped_and_can_be_found_again(api, agent, delivery):
+    api.script, api.expect = [Search("atlas"), *PAST_THE_TRIGGER, Say("Done")], {"rewrites": 1}
+    made = agent(delivery=delivery)
+    result = await made.run("Go")
+    assert set(result.conversation.state.loaded) == {"ledger", "diary"}
+    assert "Read the atlas" not in str(turns(api)[-1].body["messages"])
+
+    api.script = [Search("atlas"), Call("atlas"), Say("Found")]
+    assert (await made.run("The atlas", result.conversation)).text == "Found"
+
+
+async def test_the_most_recently_used_tools_come_back_first_and_the_rest_are_named(api, agent):
+    tools = [reader(name, description=f"{name} {filler(400)}") for name in ("aa", "bb", "cc", "dd")]
+    api.script = [*map(read, ("bb", "aa", "dd", "cc", "bb")), Say("Done")]
+    made = agent(tools=tools, delivery="reference", compaction=Compaction(restore_tokens=1_000))
+    conversation = (await made.run("Go")).conversation
+    api.script, api.expect = [Say(filler(2_000)), Call("bb"), Call("cc"), Say("Done")], {"rewrites": 1}
+    await made.run("Tell me at length", conversation)
+    assert await made.compact(conversation)
+    await made.run("Again", conversation)
+
+    [preload] = logged(conversation, Preload)
+    assert [each.tool for each in preload.found] == ["bb", "cc"]
+    assert "dd, aa" in preload.note
+
+
+async def test_parallel_calls_are_never_parted_from_their_results(api, agent):
+    api.script = [Reply(read("ledger", 900), read("diary", 900), read("menu", 900))] * 12 + [Say("Done")]
+    api.expect = {"rewrites": None}
+    assert (await agent().run("Go")).text == "Done"
+    assert len(summaries(api)) >= 3
+
+
+async def test_a_large_prefix_does_not_bring_a_summary_on_every_turn(api, agent):
+    api.script = [read("ledger", 200)] * 10 + [Say("Done")]
+    await agent(system=filler(12_000)).run("Go")
+    assert not summaries(api)
+
+
+async def test_schemas_that_would_come_straight_back_do_not_count_as_freed(api, agent):
+    tools = [reader(name, description=f"{name} {filler(3_500)}") for name in ("aa", "bb", "cc")]
+    api.script = [*map(read, ["aa", "bb", "cc"] * 4), Say("Done")]
+    await agent(tools=tools, delivery="reference").run("Go")
+    assert size(turns(api)[-1]) > SMALL.trigger_tokens
+    assert not summaries(api)
+
+
+@pytest.mark.parametrize("fault", [Fault.NO_USAGE, Fault.ZERO_USAGE, Fault.NO_CACHE_USAGE, Fault.DOUBLE_USAGE])
+async def test_missing_or_implausible_usage_gives_way_to_an_estimate(api, agent, fault):
+    api.script, api.expect = [read("ledger", 3_000)] * 12 + [Say("Done")], {"rewrites": 1}
+    api.faults.add(fault)
+    await agent(compaction=Compaction(trigger_tokens=30_000)).run("Go")
+    [summary] = summaries(api)
+    assert 29_000 < size(summary) < 34_000
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        Fail(500),
+        Fail(400),
+        Fail("drop"),
+        Say("<summary> </summary>"),
+        Say("Let me go on with the audit."),
+        Reply(Say("<summary>So far</summary>"), stop_reason="max_tokens"),
+        Reply(Say("<summary>No</summary>"), stop_reason="refusal"),
+        Call("ledger"),
+    ],
+)
+async def test_a_summary_that_is_not_whole_never_replaces_the_history(api, agent, bad):
+    api.script, api.summary = [*PAST_THE_TRIGGER, *[read("menu")] * 8, Say("Done")], bad
+    result = await agent(max_retries=0).run("Go")
+    assert result.text == "Done"
+    assert not logged(result.conversation, Summary)
+    assert 1 <= len(summaries(api)) <= 2
+
+
+@pytest.mark.parametrize("delivery", DELIVERIES)
+async def test_a_prompt_that_is_too_long_is_compacted_and_sent_again(api, agent, delivery):
+    api.script = [*[read("ledger", 3_000)] * 4, Call("ledger"), Say("Done")]
+    api.window, api.expect = 12_000, {"rewrites": 1, "refusals": 2}
+    result = await agent(delivery=delivery, compaction=Compaction()).run("Go")
+    api.expect["refusals"] = sum("too long" in (each.error or "") for each in api.requests)
+    assert result.text == "Done"
+    assert api.expect["refusals"] in (1, 2)
+
+
+async def test_a_history_that_fits_in_no_request_is_summarised_in_pieces(api, agent):
+    api.script = [*(read(tool.name, 8_000) for tool in TOOLS), Say("Done")]
+    conversation = (await agent(compaction=None).run("Go")).conversation
+    api.script, api.window, api.expect = [Say("Still here")], 10_000, {"rewrites": 1, "refusals": 1}
+    result = await agent(context_window=10_000).run("And now?", conversation)
+
+    pieces = [said(each) for each in summaries(api) if each.status == 200]
+    assert result.text == "Still here"
+    assert len(pieces) > 3
+    assert all(any(f"{tool.name} says" in piece for piece in pieces) for tool in TOOLS)
+    assert all("Your summary of the part before" in piece for piece in pieces[1:])
+
+
+async def test_one_result_that_overflows_the_window_is_summarised_too(api, agent):
+    api.script, api.window = [read("ledger", 20_000), Say("Done")], 10_000
+    result = await agent(compaction=Compaction()).run("Go")
+    api.expect = {"rewrites": 1, "refusals": sum("too long" in (each.error or "") for each in api.requests)}
+    assert result.text == "Done"
+
+
+@pytest.mark.parametrize(("tokens", "compactions"), [(40_000, 0), (11_000, 1)])
+async def test_a_request_that_is_too_long_by_itself_fails_and_the_next_one_works(api, agent, tokens, compactions):
+    api.script, api.window = [read("ledger", 500), Say("One"), Say("Two")], 10_000
+    made = agent(context_window=10_000, delivery="reference")
+    conversation = (await made.run("Go")).conversation
+    with pytest.raises(ModelError, match="too long"):
+        await made.run(filler(tokens), conversation)
+    assert len(logged(conversation, Summary)) == compactions
+
+    assert (await made.run("Never mind", conversation)).text == "Two"
+    api.expect = {"rewrites": None, "refusals": sum("too long" in (each.error or "") for each in api.requests)}
+
+
+async def test_a_reply_that_fills_the_window_goes_on_after_a_compaction(api, agent):
+    cut_off = Reply(Say("The total is"), stop_reason="model_context_window_exceeded")
+    api.script, api.expect = [read("ledger", 3_000), cut_off, Say("42")], {"rewrites": 1}
+    result = await agent().run("Go")
+    assert (result.status, result.text) == ("completed", "42")
+
+
+async def test_compacting_on_request_passes_on_the_instructions(api, agent):
+    made = agent(compaction=Compaction(instructions="Keep every order id."))
+    assert not await made.compact(Conversation())
+    api.script, api.summary = [read("ledger", 2_000), Say("One"), Say("Two")], Say("<summary>Order 7.</summary>")
+    conversation = (await made.run("Go")).conversation
+    assert await made.compact(conversation)
+    assert not await made.compact(conversation)
+
+    api.expect = {"rewrites": 1}
+    await made.run("More", conversation)
+    assert "Keep every order id." in said(summaries(api)[0])
+    assert "Order 7." in said(turns(api)[-1])
+    assert "ledger says" not in said(turns(api)[-1])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "pause", "settings", "compacts"),
+    [
+        (6_000, 400, {}, True),
+        (6_000, 200, {}, False),
+        (1_500, 400, {}, False),
+        (6_000, 400, {"cache_ttl": "5m"}, False),
+        (6_000, 400, {"compaction": Compaction(trigger_tokens=10_000, early=False)}, False),
+        (6_000, 400, {"cache_ttl": "1h", "compaction": Compaction(trigger_tokens=10_000, early=True)}, False),
+        (6_000, 4_000, {"cache_ttl": "1h", "compaction": Compaction(trigger_tokens=10_000, early=True)}, True),
+    ],
+)
+async def test_a_lapsed_cache_brings_compaction_forward(api, agent, tokens, pause, settings, compacts):
+    api.script, api.expect = [read("ledger", tokens), Say("One"), Say("Two")], {"rewrites": int(compacts)}
+    made = agent(**settings)
+    conversation = (await made.run("Go")).conversation
+    api.clock.advance(pause)
+    await made.run("More", conversation)
+    assert [each.usage["input_tokens"] > tokens for each in summaries(api)] == [True] * compacts
+
+
+@pytest.mark.parametrize("delivery", DELIVERIES)
+async def test_the_api_can_compact_and_every_iteration_is_billed(api, agent, delivery):
+    api.script = [*[read("ledger", 20_000)] * 3, Call("ledger"), Say("One"), Call("ledger"), Say("Two")]
+    api.expect = {"rewrites": 1}
+    made = agent(delivery=delivery, compaction=Compaction(trigger_tokens=50_000, server=True))
+    conversation = (await made.run("Audit 1182")).conversation
+    assert (await made.run("More", Conversation.from_json(conversation.to_json()))).text == "Two"
+
+    [block] = [block for each in turns(api) for block in each.response["content"] if block["type"] == "compaction"]
+    replayed = [block for message in turns(api)[-1].body["messages"] for block in message["content"]]
+    assert block in replayed
+    assert "Audit 1182" in str(replayed[replayed.index(block) :])
+    assert not summaries(api)
+    assert size(turns(api)[-1]) < 5_000
+    assert conversation.cost == pytest.approx(sum(each.cost for each in api.requests[:-2]))
+
+
+async def test_an_endpoint_that_cannot_compact_gets_a_summary_from_the_client(api, agent):
+    api.script, api.expect = [*[read("ledger", 20_000)] * 3, Say("Done")], {"rewrites": 1}
+    api.faults.add(Fault.REJECT_BETAS)
+    result = await agent(compaction=Compaction(trigger_tokens=50_000, server=True)).run("Go")
+    assert result.text == "Done"
+    assert len(summaries(api)) == 1
+
+
+@pytest.mark.parametrize(
+    "bad", [{"trigger_tokens": 0}, {"trigger_tokens": 49_999, "server": True}, {"restore_tokens": -1}]
+)
+def test_impossible_settings_are_refused(bad):
+    with pytest.raises(ConfigError, match=next(iter(bad))):
+        Compaction(**bad)
