@@ -137,3 +137,5 @@ class Bill:
     """The model that it was priced as."""
     catalog_tokens: int = 0
     """Our estimate of all the tools that the agent had then, loaded or not."""
+    own_prices: tuple[float, ...] = ()
+    """The fields of the agent's `Prices`, if it had its own."""

@@ -150,9 +150,10 @@ def _from_sums(sums: Usage, later_passes: int, estimate: int, before: Bill | Non
     least_request = left + max(estimate - before.estimated_tokens, 0) // 2 if before else 0
     most_read = reads - later_passes * least_request
     # A first pass that read nothing would have left at least an average pass to be written.
-    if writes >= mean and (not left or most_read < left):
-        return _Reading(0, mean, min(reads // later_passes, estimate))
-    return _Reading(max(most_read, mean - writes), mean, min(reads // (later_passes + 1), estimate))
+    read = 0 if writes >= mean and (not left or most_read < left) else max(most_read, mean - writes)
+    if later_passes == 1:
+        return _Reading(read, mean, min(reads // 2 if read else reads, estimate))
+    return _Reading(read, mean, least_request if read >= left > 0 else estimate // 2)
 
 
 def _why_cold(exchange: Exchange, usage: Usage, total: int) -> Explanation:

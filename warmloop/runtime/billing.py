@@ -1,7 +1,7 @@
 """What a response cost, and how it fared with the cache. The work for a request doesn't grow with the catalog."""
 
 from collections import deque
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import reduce
 from weakref import WeakKeyDictionary
 
@@ -31,7 +31,8 @@ def bill_for(run: Run, purpose: Purpose, estimated_tokens: int, message: Json, a
         cost = reduce(add_known, map(model.cost, Usage.iterations(message["usage"])))
         ttl = state.options.ttl if state.options else None
         cache = diagnose(run.conversation.entries, Exchange(purpose, at, ttl, model, estimated_tokens, message))
-    bill = Bill(at, usage, cost, estimated_tokens, cache, model.name, _catalog_tokens(run))
+    own_prices = astuple(run.settings.prices) if run.settings.prices else ()
+    bill = Bill(at, usage, cost, estimated_tokens, cache, model.name, _catalog_tokens(run), own_prices)
     if purpose == "turn" and state.prefix and not state.reply:
         openings = _openings.setdefault(run.session.knowledge, deque(maxlen=REMEMBERED))
         opening = Opening(run.conversation.id, state.prefix, bill)

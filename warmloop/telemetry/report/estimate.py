@@ -51,7 +51,7 @@ def with_everything_loaded(requests: Sequence[Request]) -> Estimate | None:
             read = min(cached, size)
             for_an_hour = size - read if bill.cache.kept_seconds > 300 else 0
             usage, cached = Usage(0, read, size - read, usage.output_tokens, for_an_hour), size
-        if (price := model.cost(usage)) is None:
+        if bill.cost is None or (price := model.cost(usage)) is None:
             return None
         cost, fits = cost + price, fits and size <= model.window
     return Estimate(cost, max(each.bill.catalog_tokens for each in requests), fits) if cost else None

@@ -1,7 +1,7 @@
 """One pass over a log, which yields what every report needs: its requests, its searches and what happened between."""
 
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from warmloop.conversation.encoding import estimate_tokens
@@ -21,7 +21,7 @@ from warmloop.conversation.log import Conversation
 from warmloop.conversation.searches import Search, searches_in
 from warmloop.conversation.state import State
 from warmloop.conversation.usage import Bill, CacheDiagnosis, add_known
-from warmloop.policies.models import TYPICAL_PRICES, Model, Prices, model_named
+from warmloop.policies.models import Model, Prices, model_named
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,13 +143,7 @@ def _describe(search: Search) -> str:
 
 
 def priced_as(bill: Bill) -> Model:
-    """The bill's model, with its prices scaled to what was paid, since an agent may have had prices of its own."""
-    model = model_named(bill.model)
-    model = replace(model, tiers=model.tiers or ((0, TYPICAL_PRICES),))
-    if bill.cost is None or not (listed := model.cost(bill.usage)):
-        return replace(model, tiers=())
-    scale = bill.cost / listed
-    return replace(model, tiers=tuple((at, Prices(*(scale * x for x in astuple(rates)))) for at, rates in model.tiers))
+    return model_named(bill.model, Prices(*bill.own_prices) if bill.own_prices else None)
 
 
 def dollars(amount: float | None) -> str:
