@@ -7,16 +7,17 @@ and `dev/NAME.jsonl.gz`, with `{"query", "gold": ["server/name", ...]}`. docs/se
 """
 
 import argparse
-import gzip
-import json
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from warmloop.tools.catalog import Catalog
-from warmloop.tools.search import fields, worth_showing
+from warmloop.tools.evaluation import read_queries, score, try_query
+from warmloop.tools.jsonl import read_catalog, read_lines
+from warmloop.tools.search import fields
 from warmloop.tools.tool import Tool
 
 COLUMNS = [
@@ -32,16 +33,14 @@ COLUMNS = [
 
 
 def read(data: Path, name: str) -> Iterator[dict[str, Any]]:
-    with gzip.open(data / f"{name}.jsonl.gz", "rt", encoding="utf-8") as lines:
-        yield from map(json.loads, lines)
+    return read_lines(data / f"{name}.jsonl.gz", dict)
 
 
 def read_tools(data: Path, name: str, suffix: str = "") -> list[Tool]:
     """Read a catalog, less any tool that it repeats, with `suffix` added to the names of its servers."""
     tools: dict[str, Tool] = {}
-    for row in read(data, f"catalogs/{name}"):
-        tool = Tool(row["name"], row["description"], row["input_schema"], str, server=row["server"] + suffix)
-        tools.setdefault(f"{tool.server}/{tool.name}", tool)
+    for tool in read_catalog(data / f"catalogs/{name}.jsonl.gz"):
+        tools.setdefault(tool.id, replace(tool, server=f"{tool.server}{suffix}", third_party=False))
     return list(tools.values())
 
 
@@ -61,28 +60,10 @@ def plain_bm25(tools: Sequence[Tool]) -> Callable[[str], list[Tool]]:
     return search
 
 
-def measure(catalog: Catalog, queries: Sequence[dict[str, Any]]) -> dict[str, float]:
-    plain = plain_bm25(list(catalog))
-    rows = []
-    for labelled in queries:
-        hits = catalog.rank(labelled["query"])
-        found = [hit.tool for hit in hits]
-        shown = [hit.tool for hit in worth_showing(hits)]
-        gold = set(labelled["gold"])
-        rows.append(
-            {
-                "plain BM25": recall(plain(labelled["query"]), gold),
-                "recall@5": recall(found[:5], gold),
-                "top-1": 100 * (recall(found[:1], gold) > 0),
-                "recall shown": recall(shown, gold),
-                "schemas shown": len(shown),
-            }
-        )
-    return {name: fmean(row[name] for row in rows) for name in rows[0]}
-
-
-def recall(found: Sequence[Tool], gold: set[str]) -> float:
-    return 100 * len(gold & {f"{tool.server}/{tool.name}" for tool in found}) / len(gold)
+def measure(catalog: Catalog, path: Path) -> dict[str, float]:
+    queries, plain = read_queries(path, catalog), plain_bm25(list(catalog))
+    scores = score([try_query(catalog, each) for each in queries])
+    return {"plain BM25": 100 * fmean(each.recall(plain(each.query)) for each in queries), **asdict(scores)}
 
 
 def main() -> None:
@@ -98,7 +79,7 @@ def main() -> None:
         return made
 
     table = {
-        f"{queries} on {tools}": measure(catalog(tools), list(read(options.data, f"dev/{queries}")))
+        f"{queries} on {tools}": measure(catalog(tools), options.data / f"dev/{queries}.jsonl.gz")
         for queries, tools in COLUMNS
     }
     names = list(next(iter(table.values())))

@@ -116,7 +116,7 @@ async def test_a_known_server_is_searchable_at_once_and_starts_on_its_first_call
 async def test_an_old_cache_serves_until_it_is_refreshed_and_a_damaged_one_is_ignored(rough, serving, eventually):
     program = rough(tools=tools("old"))
     async with serving(program.server()):
-        (file,) = cache_dir().rglob("*.json")
+        (file,) = cache_dir().rglob("*.jsonl")
     program.set(tools=tools("new"))
     os.utime(file, (0, 0))
     async with serving(program.server(), wait=False) as served:
@@ -141,7 +141,7 @@ async def test_a_secret_that_a_server_repeats_is_neither_cached_nor_shown_in_err
             await served.call("reply", error=f"{secret} is wrong")
         failed = {"isError": True, "content": [{"type": "text", "text": f"{secret} is wrong"}]}
         assert await served.text("reply", result=failed) == "*** is wrong"
-    assert not list(cache_dir().rglob("*.json"))
+    assert not list(cache_dir().rglob("*.jsonl"))
 
 
 async def test_pages_are_followed_and_a_malformed_tool_spoils_no_other(rough, serving, caplog):

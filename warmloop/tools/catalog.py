@@ -57,7 +57,7 @@ class Catalog:
         *,
         semantic: bool | Embedder = False,
         ranker: Ranker | None = None,
-        descriptions: Mapping[str, str] | None = None,
+        descriptions: Mapping[str, str | None] | None = None,
     ) -> None:
         if semantic and ranker is not None:
             raise ConfigError("A ranker replaces the built-in ranking, so it can't be used with `semantic`.")

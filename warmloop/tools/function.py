@@ -35,6 +35,7 @@ class ToolOptions(TypedDict, total=False):
     needs_approval: bool | Callable[[Json], bool]
     strict: bool
     input_examples: Sequence[Json]
+    allowed_callers: Sequence[str]
 
 
 @overload

@@ -58,8 +58,8 @@ HOW_TO_CALL = 'Give the tool\'s name and its arguments, as in {"name": "a_tool",
 
 def find(
     catalog: Catalog, permissions: Permissions, arguments: Json, is_usable: Callable[[Tool], object]
-) -> tuple[list[Tool], list[str]]:
-    """The tools to show for the arguments of a search, and the needs that none serves. It may block."""
+) -> tuple[dict[Tool, float], list[str]]:
+    """The tools to show for a search, with their scores, and the needs that none serves. It may block."""
     regex, limit, server = arguments.get("regex", False), arguments.get("limit"), arguments.get("server") or None
     if server and server not in catalog.directory:
         raise ToolError(f"There is no server named {server[:200]!r}.{_what_exists(catalog, permissions)}")
@@ -69,14 +69,14 @@ def find(
 
     most = min(max(int(limit or _HITS), 1), MOST_TOOLS)
     rank = partial(catalog.rank, limit=most, server=server, regex=regex, where=is_available)
-    tools: list[Tool] = []
+    tools: dict[Tool, float] = {}
     missed = []
     for need in [line for line in arguments["query"].splitlines() if line.strip()][:_MOST_NEEDS] or [""]:
         ranked = rank(need)
         hits = [hit for hit in ranked if not hit.weak] if limit or regex else worth_showing(ranked)
-        tools += (hit.tool for hit in hits)
+        tools |= {hit.tool: hit.score for hit in hits if hit.tool not in tools}
         missed += [] if hits else [need[:200]]
-    return list(dict.fromkeys(tools))[:MOST_TOOLS], missed
+    return dict(islice(tools.items(), MOST_TOOLS)), missed
 
 
 def affordable(sizes: Sequence[int]) -> list[int]:

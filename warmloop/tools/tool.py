@@ -90,12 +90,7 @@ class Tool:
         if isinstance(self.input_examples, str | dict):
             return "its input_examples must be a list of argument objects"
         # Without examples the schema is read on first use, so that a large catalog costs little to define.
-        if self.input_examples:
-            try:
-                _ = self.wire
-            except UnusableToolError as error:
-                return str(error)
-        return None
+        return self.flaw if self.input_examples else None
 
     @cached_property
     def id(self) -> str:
@@ -114,3 +109,12 @@ class Tool:
         if self.allowed_callers:
             wire.definition["allowed_callers"] = list(self.allowed_callers)
         return wire
+
+    @cached_property
+    def flaw(self) -> str | None:
+        """Why the tool can't be mended, if it can't."""
+        try:
+            _ = self.wire
+        except UnusableToolError as error:
+            return str(error)
+        return None

@@ -14,9 +14,13 @@ PATIENCE_SECONDS = 10.0
 
 
 class Connections:
-    """Keeps the tools of a catalog's MCP servers in that catalog, and callable, while `serve` runs."""
+    """Keeps the tools of a catalog's MCP servers in that catalog, and callable, while `serve` runs.
 
-    def __init__(self, catalog: Catalog) -> None:
+    Without `trust_cache`, every server is started and asked for its tools.
+    """
+
+    def __init__(self, catalog: Catalog, *, trust_cache: bool = True) -> None:
+        self._trust_cache = trust_cache
         failures: dict[str, str] = {}
         self.failures: Mapping[str, str] = failures
         """For each server that is down now, one line that names it and says why."""
@@ -27,7 +31,7 @@ class Connections:
         """Load the cached tool lists, report started, and keep the servers until cancelled."""
         async with anyio.create_task_group() as tasks:
             for upstream in self._upstreams:
-                await tasks.start(upstream.run)
+                await tasks.start(upstream.run, self._trust_cache)
             task_status.started()
             await anyio.sleep_forever()
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 import anyio
 
 from warmloop.conversation.encoding import Json
+from warmloop.telemetry import spans
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.mcp.listing import Listing
 from warmloop.tools.mcp.server import McpServer, ServerError
@@ -26,14 +27,13 @@ RELIST_WAIT_SECONDS = 2.0
 
 Identity: TypeAlias = tuple[tuple[str, str], ...]
 """Headers, in sorted order."""
+OnListing: TypeAlias = Callable[["Link", Listing], Awaitable[None]]
 
 
 class Link:
     """Connects as one identity. Given `on_listing`, it also lists the tools and follows their changes."""
 
-    def __init__(
-        self, server: McpServer, identity: Identity, on_listing: Callable[[Link, Listing], None] | None
-    ) -> None:
+    def __init__(self, server: McpServer, identity: Identity, on_listing: OnListing | None) -> None:
         self._server, self.identity, self._on_listing = server, identity, on_listing
         self._session: Session | None = None
         self._scope = anyio.CancelScope()
@@ -70,30 +70,34 @@ class Link:
         from warmloop.tools.mcp.session import Session
 
         session = Session(self._server, dict(self.identity))
-        with anyio.move_on_after(self._server.connect_timeout) as starting:
+        with (
+            spans.mcp_connection(self._server.name) as connected,
+            anyio.move_on_after(self._server.connect_timeout) as starting,
+        ):
             async with session.open(), anyio.create_task_group() as tasks:
                 if self._on_listing:
                     tasks.start_soon(session.listen, subscribed := anyio.Event())
                     with anyio.move_on_after(1):
                         await subscribed.wait()
                     subscribed.set()
-                    self._on_listing(self, await session.list_tools())
+                    await self._on_listing(self, await session.list_tools())
                     tasks.start_soon(self._follow_changes, session, self._on_listing)
                 starting.deadline = math.inf
                 self._session = session
                 self.tried.set()
+                connected()
                 await session.channel.closed.wait()
                 raise ServerError("the connection closed")
         raise ServerError(session.explain(ServerError(f"it gave no answer in {self._server.connect_timeout:g} s")))
 
-    async def _follow_changes(self, session: Session, publish: Callable[[Link, Listing], None]) -> None:
+    async def _follow_changes(self, session: Session, publish: OnListing) -> None:
         while True:
             await session.changed.wait()
             relisting = self._relisting = self._relisting or anyio.Event()
             pause = RELIST_PAUSE_SECONDS
             try:
                 with anyio.fail_after(self._server.connect_timeout):
-                    publish(self, await session.list_tools())
+                    await publish(self, await session.list_tools())
             except (ServerError, TimeoutError, ValueError) as error:
                 # Calls may still work, so the connection and the old list stay.
                 log.info("MCP server %r keeps its old tool list: %s", self._server.name, session.explain(error))

@@ -34,14 +34,27 @@ class Listing:
 
 
 class ListedTools:
-    """One server's part of the catalog. A tool that didn't change stays the same object."""
+    """One server's part of the catalog. A tool that didn't change stays the same object. Its methods block."""
 
     def __init__(self, server: McpServer, catalog: Catalog, call: Callable[[str, Json], Awaitable[Content]]) -> None:
         self._server, self._catalog, self._call = server, catalog, call
         self._by_name: dict[str, tuple[Json, Tool]] = {}
+        self._file = None if callable(server.headers) else ListingFile(server, server.headers)
         self.listing: Listing | None = None
 
+    def restore(self) -> bool:
+        """Enter the cached list, if there is one, and say whether it is recent."""
+        cached, fresh = self._file.read() if self._file else (None, False)
+        if cached:
+            self._enter(cached)
+        return fresh
+
     def update(self, listing: Listing) -> None:
+        if self._file:
+            self._file.write(listing)  # even if unchanged, since the file's age says when to ask again
+        self._enter(listing)
+
+    def _enter(self, listing: Listing) -> None:
         if listing == self.listing:
             return
         named = [entry for entry in listing.tools if _is_named(entry)]
@@ -75,7 +88,7 @@ class ListedTools:
 
 
 def _is_named(entry: object) -> bool:
-    return isinstance(entry, dict) and isinstance(entry.get("name"), str) and bool(entry["name"])
+    return isinstance(entry, dict) and isinstance(entry.get("name"), str) and bool(entry["name"].strip())
 
 
 def _flag(entry: Json, group: str, name: str) -> bool:
@@ -83,34 +96,37 @@ def _flag(entry: Json, group: str, name: str) -> bool:
 
 
 class ListingFile:
-    """The cached listing of one configuration. A damaged or unwritable cache only costs a start-up."""
+    """The cached listing of one configuration. A damaged or unwritable cache only costs a start-up.
+
+    Each tool has a line, since no other thread can run while one JSON value is parsed or written.
+    """
 
     def __init__(self, server: McpServer, headers: Headers) -> None:
         folder = os.path.abspath(server.cwd or ".") if server.command else None  # noqa: PTH100
         where = [server.command, list(server.args), folder, server.url]
         identity = [server.name, where, sorted(server.env.items()), sorted(headers.items())]
-        self._path = cache_dir() / "mcp" / f"{hashlib.sha256(to_bytes(identity)).hexdigest()[:32]}.json"
+        self._path = cache_dir() / "mcp" / f"{hashlib.sha256(to_bytes(identity)).hexdigest()[:32]}.jsonl"
         self._secrets = Secrets(server, headers)
 
     def read(self) -> tuple[Listing | None, bool]:
         """Return the listing, if there is one, and whether it is recent."""
-        with suppress(OSError, ValueError):
-            match json.loads(self._path.read_bytes()):
+        with suppress(OSError, ValueError, RecursionError), self._path.open("rb") as lines:
+            match [json.loads(line) for line in lines]:
                 # With no tools the server would never be called, and so never asked again.
-                case {"tools": [_, *_] as tools, "instructions": str() | None as instructions}:
+                case [*tools, {"end": True, "instructions": str() | None as instructions}] if tools:
                     age = time.time() - self._path.stat().st_mtime
-                    return Listing(list(tools), instructions), age < FRESH_SECONDS
+                    return Listing(tools, instructions), age < FRESH_SECONDS
         return None, False
 
     def write(self, listing: Listing) -> None:
-        data = to_bytes(vars(listing))
+        lines = [to_bytes(each) for each in (*listing.tools, {"end": True, "instructions": listing.instructions})]
         with suppress(OSError):
-            if self._secrets.appear_in(data.decode()):
+            if any(self._secrets.appear_in(line.decode()) for line in lines):
                 self._path.unlink()
                 return
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
                 draft = Path(folder, "draft")
                 draft.touch(mode=0o600)
-                draft.write_bytes(data)
+                draft.write_bytes(b"\n".join(lines))
                 draft.replace(self._path)

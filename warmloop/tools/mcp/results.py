@@ -5,6 +5,7 @@ import io
 import json
 import zlib
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from PIL import Image, ImageOps
@@ -20,7 +21,13 @@ MAX_IMAGE_PIXELS = 8000 * 8000
 _MEDIA_TYPES = {"PNG": "image/png", "JPEG": "image/jpeg", "GIF": "image/gif", "WEBP": "image/webp"}
 
 
-def to_content(result: Json) -> Content:
+@dataclass(frozen=True)
+class ServerResult(Content):
+    sent: Json = field(default_factory=dict, repr=False)
+    """As the server sent it, for a client of MCP, which can take more than the API can."""
+
+
+def to_content(result: Json) -> ServerResult:
     """Convert the result of `tools/call`, as the server sent it."""
     items = result.get("content") or []
     items = items if isinstance(items, list) else [items]
@@ -35,7 +42,7 @@ def to_content(result: Json) -> Content:
     structured = result.get("structuredContent")
     if structured is not None and not _repeats(structured, items):
         blocks.append(_text(to_text(structured)))
-    return Content(blocks or [_text("The tool failed." if is_error else "(no output)")], is_error)
+    return ServerResult(blocks or [_text("The tool failed." if is_error else "(no output)")], is_error, result)
 
 
 def _block(item: Any, *, images: bool) -> Json:

@@ -19,6 +19,7 @@ from mcp.types import METHOD_NOT_FOUND, Implementation, ToolListChangedNotificat
 from pydantic import ValidationError
 
 from warmloop.conversation.encoding import Json, to_bytes, to_text
+from warmloop.telemetry import spans
 from warmloop.tools.mcp.channel import (
     Channel,
     Exchange,
@@ -29,7 +30,7 @@ from warmloop.tools.mcp.channel import (
 )
 from warmloop.tools.mcp.http import answered, http_transport
 from warmloop.tools.mcp.listing import Listing
-from warmloop.tools.mcp.results import to_content
+from warmloop.tools.mcp.results import ServerResult, to_content
 from warmloop.tools.mcp.secrets import Secrets
 from warmloop.tools.mcp.server import Headers, McpServer, ServerError
 from warmloop.tools.mcp.stdio import stdio_transport
@@ -166,7 +167,7 @@ class Session:
 
     async def call(self, name: str, arguments: Json) -> Content | None:
         """Call a tool. None means that the connection was gone, and the call is known not to have run."""
-        with exchange() as seen:
+        with exchange() as seen, spans.muted():
             try:
                 # A lone surrogate would break the transport for every other call too.
                 await self._client.call_tool(name, json.loads(to_bytes(arguments)))
@@ -178,7 +179,7 @@ class Session:
                 raise ToolError(f"MCP server {self._server.name!r}: {self.explain(error)}") from error
         content = await anyio.to_thread.run_sync(to_content, seen.result)
         if content.is_error:
-            return Content([b | {"text": self._secrets.hide(b["text"])} for b in content.blocks], is_error=True)
+            return ServerResult([b | {"text": self._secrets.hide(b["text"])} for b in content.blocks], is_error=True)
         return content
 
     def _call_failure(self, error: MCPError, seen: Exchange) -> str:
@@ -194,7 +195,9 @@ class Session:
 
 async def _keep_raw_result(message: MCPMessage[Any], call_next: SendNext) -> Json:
     """Take lists and results before the SDK checks them: it drops a whole one for a single bad item."""
-    result = await call_next(message)
+    # The SDK's own span is muted, so the server's spans hang under ours.
+    carrier = spans.trace_context() if message.method == "tools/call" else {"traceparent": None}
+    result = await call_next(message.with_meta(carrier) if "traceparent" in message.meta else message)
     seen = current_exchange.get()
     if not seen or result.get("resultType", "complete") != "complete":
         return result

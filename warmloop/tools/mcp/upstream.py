@@ -16,7 +16,7 @@ from warmloop.conversation.encoding import Json
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.mcp.link import Identity, Link
-from warmloop.tools.mcp.listing import ListedTools, Listing, ListingFile
+from warmloop.tools.mcp.listing import ListedTools, Listing
 from warmloop.tools.mcp.server import McpServer, ServerError
 from warmloop.tools.tool import Content, ToolError, running_call
 
@@ -34,11 +34,10 @@ class Upstream:
         self._failures = failures
         self._tools = ListedTools(server, catalog, self._call)
         self._tasks: TaskGroup | None = None
-        self._file = None if callable(server.headers) else ListingFile(server, server.headers)
         # The server's own identity, which no run supplies, is the one that is kept connected.
         self._has_own_identity = not callable(server.headers) or server.list_as is not None
 
-    async def run(self, *, task_status: TaskStatus[None]) -> None:
+    async def run(self, trust_cache: bool, *, task_status: TaskStatus[None]) -> None:
         self._links: dict[Identity, Link] = {}  # least recently used first
         self._lister: Link | None = None
         self._own: Identity | None = None
@@ -48,9 +47,8 @@ class Upstream:
         self._tried, self._wanted, self._released = anyio.Event(), anyio.Event(), anyio.Event()
         # With one slot, an old process has gone before its successor starts.
         self._slots = anyio.Semaphore(self.server.max_connections if callable(self.server.headers) else 1)
-        cached, fresh = self._file.read() if self._file else (None, False)
-        if cached:
-            self._tools.update(cached)
+        self._publishing = anyio.Lock()
+        fresh = trust_cache and await anyio.to_thread.run_sync(self._tools.restore)
         try:
             async with anyio.create_task_group() as self._tasks:
                 task_status.started()
@@ -99,8 +97,9 @@ class Upstream:
                     await link.tried.wait()
                 self._waiting_since = None  # one identity's refusal says nothing about the next
             return
-        if not self.is_listed:
-            self._failures.setdefault(self.server.name, f"MCP server {self.server.name!r} is still starting")
+        if not self.is_listed and self.server.name not in self._failures:
+            line = self._failures[self.server.name] = f"MCP server {self.server.name!r} is still starting"
+            log.warning("%s", line, server=self.server.name)
 
     async def _call(self, name: str, arguments: Json) -> Content:
         call = running_call.get(None)
@@ -164,13 +163,12 @@ class Upstream:
             return identity == self._own or not callable(self.server.headers)
         return not (self._lister and self._lister.usable)
 
-    def _publish(self, link: Link, listing: Listing) -> None:
+    async def _publish(self, link: Link, listing: Listing) -> None:
         if self._lister and self._lister.usable and self._lister is not link:
             return
-        if self._file and (link is not self._lister or listing != self._tools.listing):
-            self._file.write(listing)
         self._lister = link
-        self._tools.update(listing)
+        async with self._publishing:
+            await anyio.to_thread.run_sync(self._tools.update, listing)
         self._failures.pop(self.server.name, None)
         self._warned = False
         self._tried.set()

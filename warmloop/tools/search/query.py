@@ -45,7 +45,7 @@ def parse(text: str, vocabulary: Sequence[str]) -> Query:
     joined = terms(" ".join(map(str.__add__, words, words[1:])))  # "log in" finds `login`
     weights = {other: RELATED_WEIGHT for others in related.values() for other in others}
     weights |= dict.fromkeys(joined, JOINED_WEIGHT) | dict.fromkeys(related, 1.0)
-    topics = [term for term in related if term not in _actions() and not term.isdigit()] or list(related)
+    topics = [term for term in related if term not in actions() and not term.isdigit()] or list(related)
     return Query(weights, {term: related[term] for term in topics})
 
 
@@ -75,5 +75,6 @@ def _synonyms() -> Mapping[str, Sequence[str]]:
 
 
 @cache
-def _actions() -> frozenset[str]:
+def actions() -> frozenset[str]:
+    """The verbs that go with any subject."""
     return frozenset(terms(english.ACTIONS))

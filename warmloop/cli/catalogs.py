@@ -1,0 +1,99 @@
+"""The tools that `warmloop tools` looks at: from the one source that the flags name, and as they are now."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import anyio
+from cyclopts import Parameter
+
+from warmloop.cli.exits import Exit
+from warmloop.cli.options import load
+from warmloop.cli.terminal import console
+from warmloop.conversation.errors import ConfigError
+from warmloop.policies.permissions import Permissions, read_rules
+
+if TYPE_CHECKING:
+    from warmloop.tools.catalog import Catalog
+    from warmloop.tools.tool import Tool
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class SourceFlags:
+    mcp_config: Annotated[tuple[Path, ...], Parameter(metavar="FILE")] = ()
+    """A file of MCP servers, such as .mcp.json, which are started to list their tools. May be repeated."""
+    agent: Annotated[str | None, Parameter(metavar="MODULE:NAME")] = None
+    """An Agent, a Catalog or a list of tools."""
+    catalog: Annotated[tuple[Path, ...], Parameter(metavar="FILE")] = ()
+    """JSON Lines, gzipped or not, of server, name, description and input_schema. May be repeated."""
+    deny: Annotated[tuple[str, ...], Parameter(metavar="RULE")] = ()
+    """Leave these tools out. May be repeated."""
+
+
+@dataclass(frozen=True)
+class Source:
+    catalog: Catalog
+    permissions: Permissions
+    failures: Mapping[str, str]
+    """Why each server that is missing from the catalog is down."""
+
+    @property
+    def tools(self) -> list[Tool]:
+        return [tool for tool in self.catalog if not self.permissions.denies(tool)]
+
+    def offers(self, tool: Tool) -> bool:
+        """Whether an agent's search could return this tool."""
+        return not (self.permissions.denies(tool) or tool.flaw)
+
+    @property
+    def exit(self) -> Exit:
+        return Exit.FAULT if self.failures else Exit.OK
+
+
+def open_source(flags: SourceFlags, *, semantic: bool = False) -> Source:
+    from warmloop.tools.catalog import Catalog
+
+    catalog, permissions = _configured(flags)
+    if semantic:
+        catalog = Catalog([*catalog, *catalog.servers], semantic=True, descriptions=catalog.directory)
+    catalog, permissions = catalog.fork(), replace(permissions, denied=permissions.denied + read_rules(flags.deny))
+    with console(stderr=True).status("Listing the servers' tools"):
+        return Source(catalog, permissions, anyio.run(_list_tools, catalog, permissions))
+
+
+def _configured(flags: SourceFlags) -> tuple[Catalog, Permissions]:
+    from warmloop.tools.catalog import Catalog
+    from warmloop.tools.jsonl import read_catalog
+    from warmloop.tools.mcp import mcp_servers
+
+    if sum(map(bool, (flags.mcp_config, flags.agent, flags.catalog))) != 1:
+        raise ConfigError("say where the tools are with one of --mcp-config, --agent and --catalog")
+    if flags.mcp_config:
+        return Catalog(server for path in flags.mcp_config for server in mcp_servers(path)), Permissions()
+    if not flags.agent:
+        return Catalog(tool for path in flags.catalog for tool in read_catalog(path)), Permissions()
+    loaded = load(flags.agent)
+    if isinstance(loaded, Iterable):
+        return loaded if isinstance(loaded, Catalog) else Catalog(loaded), Permissions()
+
+    from warmloop.runtime.agent import Agent
+
+    if not isinstance(loaded, Agent):
+        raise ConfigError(f"{flags.agent} must be an Agent, a Catalog or a list of tools, not {type(loaded).__name__}")
+    return loaded.catalog, loaded.permissions
+
+
+async def _list_tools(catalog: Catalog, permissions: Permissions) -> dict[str, str]:
+    from warmloop.tools.mcp import Connections
+
+    connections = Connections(catalog, trust_cache=False)
+    async with anyio.create_task_group() as tasks:
+        await tasks.start(connections.serve)
+        await connections.ready(everything=True)
+        failures = {name: why for name, why in connections.failures.items() if not permissions.denies_server(name)}
+        tasks.cancel_scope.cancel()
+    return failures

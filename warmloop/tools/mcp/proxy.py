@@ -1,0 +1,155 @@
+"""Many servers behind one. The client's tool list never changes, unless found tools are to be added to it.
+
+A call meets the agent's rules in the agent's order. There is nobody here to ask, so what isn't allowed is refused.
+"""
+
+from importlib.metadata import version
+from typing import Any
+
+import anyio
+from mcp import types
+from mcp.server.context import ServerRequestContext
+from mcp.server.lowlevel import NotificationOptions, Server
+from mcp.server.stdio import stdio_server
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+from pydantic import ValidationError
+
+from warmloop.conversation.encoding import Json, estimate_tokens, plain_copy, to_text
+from warmloop.policies.permissions import Permissions
+from warmloop.tools import lookup
+from warmloop.tools.catalog import Catalog
+from warmloop.tools.mcp.connections import Connections
+from warmloop.tools.mcp.results import ServerResult
+from warmloop.tools.tool import Tool, ToolError
+from warmloop.tools.wire import InvalidArgumentsError, WireTool
+
+FIND, CALL = "find_tools", "call_tool"
+
+
+class Proxy:
+    """Serves a catalog of MCP servers to one client."""
+
+    def __init__(self, catalog: Catalog, permissions: Permissions, *, list_found: bool = False) -> None:
+        self._catalog, self._permissions, self._list_found = catalog, permissions, list_found
+        self._connections = Connections(catalog)
+        about = f"{lookup.SEARCH_TOOLS['description']} There are tools for:\n{lookup.directory(catalog, permissions)}"
+        self._search = WireTool(FIND, about, lookup.SEARCH_TOOLS["input_schema"])
+        self._introduced: set[str | None] = set()
+        self._listed: dict[str, Tool] = {}
+        self._notices = InMemorySubscriptionBus()
+
+    async def serve_stdio(self) -> None:
+        """Serve until the client closes our input."""
+        server: Server[Any] = Server(
+            "warmloop",
+            version=version("warmloop"),
+            on_list_tools=self._on_list,
+            on_call_tool=self._on_call,
+            on_subscriptions_listen=ListenHandler(self._notices) if self._list_found else None,
+        )
+        options = server.create_initialization_options(NotificationOptions(tools_changed=self._list_found))
+        async with stdio_server() as (incoming, outgoing), anyio.create_task_group() as tasks:
+            await tasks.start(self._connections.serve)
+            await server.run(incoming, outgoing, options)
+            tasks.cancel_scope.cancel()
+
+    async def _on_list(self, _: object, __: object) -> types.ListToolsResult:
+        found = (_described(tool.wire.definition, tool.read_only) for tool in self._listed.values())
+        own = [_described(self._search.definition, read_only=True), _described(lookup.CALL_TOOL, read_only=False)]
+        return types.ListToolsResult(tools=[*own, *found])
+
+    async def _on_call(
+        self, context: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        found: list[Tool] = []
+        try:
+            call = lookup.unwrap(params.arguments or {}) if params.name == CALL else (params.name, params.arguments)
+            if call is None:
+                raise ToolError(lookup.HOW_TO_CALL)
+            if call[0] == FIND:
+                found, text = await self._find(self._search.check(call[1] or {}))
+                result = _text(text)
+            else:
+                result = await self._call(call[0], call[1] or {})
+        except (ToolError, InvalidArgumentsError) as error:
+            result = _text(str(error), is_error=True)
+        if self._list_found and self._update_list(found):
+            if context.protocol_version in MODERN_PROTOCOL_VERSIONS:
+                await self._notices.publish(ToolsListChanged())
+            else:
+                await context.session.send_tool_list_changed()
+        return result
+
+    async def _find(self, arguments: Json) -> tuple[list[Tool], str]:
+        """A schema is sent each time that it is found, since we can't see what the client's context still holds."""
+        catalog, permissions = self._catalog, self._permissions
+        await self._connections.settled()
+        scores, missed = await anyio.to_thread.run_sync(
+            lookup.find, catalog, permissions, arguments, _is_usable, abandon_on_cancel=True
+        )
+        hits = list(scores)
+        found = [hits[index] for index in lookup.affordable([estimate_tokens(tool.wire.definition) for tool in hits])]
+        lines = lookup.instructions(catalog, (tool.server for tool in found if tool.server not in self._introduced))
+        self._introduced.update(tool.server for tool in found)
+        if found and self._list_found:
+            lines.append(f"These are now among your tools: {', '.join(tool.wire_name for tool in found)}")
+        elif found:
+            lines += (to_text(tool.wire.definition) for tool in found)
+            lines.append(f"Use {CALL} with the name and the arguments.")
+        if left_out := [tool.wire_name for tool in hits if tool not in found]:
+            lines.append(lookup.too_large(left_out))
+        if missed:
+            lines.append(lookup.nothing_for(catalog, permissions, missed, self._connections.failures))
+        return found, "\n".join(lines)
+
+    async def _call(self, name: str, arguments: Json) -> types.CallToolResult:
+        if not self._catalog.get(name):
+            await self._connections.settled()
+        tool = self._catalog.get(name)
+        if not tool or self._permissions.denies(tool) or not _is_usable(tool):
+            raise ToolError(f"No tool named {name[:200]!r} is available. Use {FIND} for the tool that you need.")
+        try:
+            arguments = tool.wire.check(arguments)
+        except InvalidArgumentsError as error:
+            raise ToolError(f"{error}\n{to_text(tool.wire.definition)}") from None
+        if not self._permissions.allows(tool):
+            raise ToolError(f"This call was not run. To allow it, the user must add --allow {tool.id!r} to the proxy.")
+        result: ServerResult = await tool.handler(arguments)
+        if not result.is_error:  # an error's blocks have had the config's secrets taken out
+            try:
+                return _result(
+                    {key: result.sent[key] for key in ("content", "structuredContent") if key in result.sent}
+                )
+            except ValidationError:
+                pass
+        return _result({"content": [_content(block) for block in result.blocks], "isError": result.is_error})
+
+    def _update_list(self, found: list[Tool]) -> bool:
+        """Add these tools, follow the servers' changes to the others, and say whether the list is different."""
+        before = self._listed
+        current = map(self._catalog.get, [*before, *(tool.id for tool in found)])
+        self._listed = {tool.id: tool for tool in current if tool and _is_usable(tool)}
+        return self._listed != before
+
+
+def _is_usable(tool: Tool) -> bool:
+    return tool.flaw is None
+
+
+def _described(definition: Json, read_only: bool) -> types.Tool:
+    return types.Tool(**definition, annotations=types.ToolAnnotations(read_only_hint=read_only))
+
+
+def _content(block: Json) -> Json:
+    if block["type"] == "text":
+        return block
+    return {"type": "image", "data": block["source"]["data"], "mimeType": block["source"]["media_type"]}
+
+
+def _text(text: str, is_error: bool = False) -> types.CallToolResult:
+    return _result({"content": [{"type": "text", "text": text}], "isError": is_error})
+
+
+def _result(result: Json) -> types.CallToolResult:
+    return types.CallToolResult.model_validate(plain_copy(result))  # the copy has no lone surrogate to break the pipe
