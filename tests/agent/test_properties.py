@@ -5,8 +5,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from warmloop import Agent, Catalog, Compaction, Conversation, ModelError, Tool, ToolError, events
+from warmloop.conversation import entries
 from warmloop.runtime.knowledge import forget_all
-from warmloop.testing import Call, Emulator, Fail, Fault, Reply, Say, Search, Use
+from warmloop.runtime.rendering import render
+from warmloop.testing import Call, Emulator, Fail, Fault, Reply, Say, Search, Use, assert_extends
 
 NAMES = ["get_order", "get_van", "pay", "fail", "crash", "dump", "mcp__live__ping", "mcp__live__get_pong"]
 names = st.sampled_from(NAMES)
@@ -123,6 +125,9 @@ def play(actions, delivery, compaction=None):
         world = World(api, delivery, compaction)
         for name, *details in [*actions, ("run", "prompt", [], None)]:
             await getattr(world, "catalog_changes" if name == "catalog" else name)(*details)
+            if world.conversation.state.prefix:
+                reloaded = Conversation.from_json(world.conversation.to_json())
+                assert render(reloaded).body({}, "5m") == render(world.conversation).body({}, "5m")
         await world.settings["client"].close()
         return world.conversation
 
@@ -158,5 +163,11 @@ def without_searches(script):
 def test_compactions_steps_down_and_changes_rewrite_only_where_the_log_says(actions, delivery, compaction):
     api, conversation = play(actions, delivery, compaction)
     api.assert_healthy(rewrites=None)
-    answered = [request for request in api.requests if request.status == 200]
-    assert sum(bool(request.rewrite) for request in answered) <= conversation.state.rewrites - 1
+    by_reply = {request.response["id"]: request for request in api.requests if request.response}
+    epochs, replayed = {}, Conversation()
+    for entry in conversation.entries:
+        if isinstance(entry, entries.Reply):
+            epochs.setdefault(replayed.state.rewrites, []).append(by_reply[entry.message["id"]])
+        replayed.append(entry)
+    for requests in epochs.values():
+        assert_extends(requests[0], *requests)

@@ -45,6 +45,13 @@ def sendable(blocks: Iterable[Json]) -> tuple[Json, ...]:
     )
 
 
+def without_media(blocks: Iterable[Json]) -> tuple[Json, ...]:
+    return tuple(
+        block if block["type"] == "text" else text_block(f"[The API refused the {block['type']} that was here.]")
+        for block in blocks
+    )
+
+
 def block_tokens(block: Json) -> int:
     """Estimate a block's tokens. Images and PDFs are not billed by the length of their encoding."""
     match block:

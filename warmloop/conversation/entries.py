@@ -182,10 +182,13 @@ class StepDown:
 
 @dataclass(frozen=True, slots=True)
 class Repair:
-    """A rewrite that takes out what the API refused: stale thinking always, and perhaps tools."""
+    """A rewrite that takes out what the API refused: stale thinking always, and perhaps more."""
 
     evidence: str
     set_aside: tuple[str, ...] = ()
+    """The ids of tools."""
+    drops_media: bool = False
+    """Whether only text is left of the input since the last reply."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,10 +9,11 @@ API demands. The two differ in three ways:
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
-from warmloop.conversation.blocks import is_server_search
+from warmloop.conversation.blocks import is_server_search, without_media
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import (
     Answer,
@@ -70,6 +71,20 @@ class Item(NamedTuple):
     speech: Speech
 
 
+def text_only(speech: Speech) -> Speech:
+    """The same input, with a remark in the place of each block that isn't text."""
+    match speech:
+        case Prompt():
+            return replace(speech, content=without_media(speech.content))
+        case Round():
+            answers = (
+                replace(each, content=without_media(each.content), shown=each.shown and without_media(each.shown))
+                for each in speech.answers
+            )
+            return replace(speech, answers=tuple(answers))
+    return speech
+
+
 @dataclass(slots=True)
 class State:
     prefix: Prefix | None = None
@@ -107,6 +122,11 @@ class State:
     @property
     def pending(self) -> list[Call]:
         return [call for call in self.calls.values() if call.answer is None]
+
+    @property
+    def unanswered(self) -> list[Item]:
+        """The end of the context, which no reply has followed and so the API may never have accepted."""
+        return list(takewhile(lambda item: not isinstance(item.speech, Reply), reversed(self.context)))[::-1]
 
     @property
     def mid_turn(self) -> bool:
@@ -218,10 +238,18 @@ class State:
                 self.prefix = entry
             case Repair():
                 self.set_aside.update(entry.set_aside)
+                if entry.drops_media:
+                    self._drop_media()
             case Summary():
                 self.context = [Item(position, entry), *self._kept_from(entry.keep_from)]
         self._start_afresh(position)
         self._release()
+
+    def _drop_media(self) -> None:
+        start = len(self.context) - len(self.unanswered)
+        self.context[start:] = [Item(position, text_only(speech)) for position, speech in self.unanswered]
+        if self.prompt:
+            self.prompt = next((item for item in self.context if item.position == self.prompt.position), self.prompt)
 
     def _kept_from(self, position: int | None) -> list[Item]:
         positions = [item.position for item in self.context]

@@ -187,7 +187,7 @@ class Rendering:
             return text_block(_SUMMARY.format(block["content"]))
         if block["type"] == "tool_use" and CALL_TOOL["name"] in self._resident:
             name = block["name"]
-            if name in self._state.known and name not in self._resident and not is_from_container(block):
+            if name not in self._resident and not is_from_container(block):
                 wrapped = {"name": name, "arguments": block["input"]}
                 return {"type": "tool_use", "id": block["id"], "name": CALL_TOOL["name"], "input": wrapped}
         return block
