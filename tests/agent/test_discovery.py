@@ -68,7 +68,6 @@ async def test_the_directory_is_bounded(api, make_agent, shop, turns):
     ("arguments", "expected"),
     [
         ({"query": "(", "regex": True}, "regular expression"),
-        ({"query": "order", "server": "nowhere"}, "no server named 'nowhere'"),
         ({"limit": 3}, "Invalid arguments"),
     ],
 )

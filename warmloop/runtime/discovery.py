@@ -5,15 +5,16 @@ from functools import partial
 
 import anyio.to_thread
 
-from warmloop.conversation.blocks import text_block
+from warmloop.conversation.blocks import text_block, text_of
 from warmloop.conversation.encoding import Json, digest, estimate_tokens
-from warmloop.conversation.entries import Answer, Discovery, Preload
+from warmloop.conversation.entries import Answer, Discovery, Note, Preload
 from warmloop.conversation.events import ToolsFound
 from warmloop.conversation.state import State
 from warmloop.policies.compaction import Compaction, within_budget
 from warmloop.policies.delivery import defers
 from warmloop.runtime import tracing
 from warmloop.runtime.prefix import resident_tools
+from warmloop.runtime.rendering import render
 from warmloop.runtime.run import Run
 from warmloop.tools import lookup
 from warmloop.tools.tool import Tool
@@ -32,7 +33,7 @@ async def search(run: Run, call_id: str, arguments: Json) -> None:
     new = unseen(run, hits)
     found = [new[index] for index in lookup.affordable([estimate_tokens(each.definition) for each in new])]
     recalled = [tool for tool in hits if tool.id not in {each.tool for each in new}]
-    remarks = lookup.instructions(catalog, (tool.server for tool in hits if _is_first_of_server(run.state, tool)))
+    remarks = _introductions(run, hits)
     if recalled:
         remarks.append(f"Already loaded: {', '.join(_loaded_name(run.state, tool) for tool in recalled)}")
     if left_out := [each.name for each in new if each not in found]:
@@ -51,8 +52,11 @@ def _is_usable(run: Run, tool: Tool) -> bool:
     return tool.id not in run.state.set_aside and run.session.definition(tool) is not None
 
 
-def _is_first_of_server(state: State, tool: Tool) -> bool:
-    return not any(each.tool.startswith(f"mcp__{tool.server}__") for each in state.loaded.values())
+def _introductions(run: Run, tools: Iterable[Tool]) -> list[str]:
+    """What the servers of these tools say of themselves, unless the model has it already."""
+    remarks = lookup.instructions(run.session.catalog, (tool.server for tool in tools))
+    this_round = "".join(text_of(call.answer.content) for call in run.state.calls.values() if call.answer)
+    return [each for each in remarks if each not in this_round and not render(run.conversation).contains(each)]
 
 
 def unseen(run: Run, tools: Iterable[Tool], *, quotes_count: bool = False) -> list[Discovery]:
@@ -94,32 +98,42 @@ def advice(run: Run) -> str:
 async def load_missing(run: Run) -> None:
     """Show what the model should have but lacks: tools that a rewrite took, that changed, or that came late."""
     session, state = run.session, run.state
-    assert state.prefix
     if state.mid_turn:
         return
     if state.evicted:
         await session.connections.settled(context=run.context)
-    elif run.tools_checked == (session.catalog.version, state.rewrites):
+    elif run.tools_checked == _versions(run):
         return
-    run.tools_checked = (session.catalog.version, state.rewrites)
+    if preload := _preload(run):
+        run.record(preload)
+    if remarks := _introductions(run, _available(run, (each.tool for each in state.loaded.values()))):
+        run.record(Note("\n".join(remarks)))
+    run.tools_checked = _versions(run)
+    await run.save()
 
-    def missing(tool_ids: Iterable[str]) -> list[Discovery]:
-        tools = filter(None, map(session.catalog.get, dict.fromkeys(tool_ids)))
-        usable = (tool for tool in tools if not run.permissions.denies(tool) and _is_usable(run, tool))
-        return unseen(run, usable, quotes_count=True)
 
-    wanted = missing(state.evicted)
-    budget = (run.settings.compaction or Compaction()).restore_tokens
+def _versions(run: Run) -> object:
+    return run.session.catalog.version, run.state.rewrites, len(run.state.loaded)
+
+
+def _available(run: Run, tool_ids: Iterable[str]) -> list[Tool]:
+    tools = filter(None, map(run.session.catalog.get, dict.fromkeys(tool_ids)))
+    return [tool for tool in tools if not run.permissions.denies(tool) and _is_usable(run, tool)]
+
+
+def _preload(run: Run) -> Preload | None:
+    state, budget = run.state, (run.settings.compaction or Compaction()).restore_tokens
+    wanted = unseen(run, _available(run, state.evicted), quotes_count=True)
     restored = [wanted[index] for index in within_budget((estimate_tokens(e.definition) for e in wanted), budget)]
-    pinned = (tool.id for tool in resident_tools(session, "reference"))
+    pinned = (tool.id for tool in resident_tools(run.session, "reference"))
     loaded = (each.tool for each in state.loaded.values())
-    fresh = [each for each in missing((*loaded, *pinned)) if each not in restored]
+    current = unseen(run, _available(run, (*loaded, *pinned)), quotes_count=True)
+    fresh = [each for each in current if each not in restored]
 
     notes = ["The tools that you were using are loaded again."] if restored else []
-    if dropped := [each.name for each in wanted if each not in restored]:
+    if dropped := [each.name for each in wanted if each not in (*restored, *fresh)]:
         notes.append(f"Search for these by name before you call them again: {', '.join(dropped)}.")
     if fresh:
         notes.append(f"New or changed, and replacing any earlier form: {', '.join(each.name for each in fresh)}.")
-    if notes:
-        call_id = f"toolu_load_{len(run.conversation.entries)}"
-        await run.append(Preload(call_id, (*restored, *fresh), " ".join([*notes, "Go on."])))
+    call_id = f"toolu_load_{len(run.conversation.entries)}"
+    return Preload(call_id, (*restored, *fresh), " ".join([*notes, "Go on."])) if notes else None

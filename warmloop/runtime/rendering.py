@@ -86,6 +86,10 @@ class Rendering:
             self._add_item(context[index], stale=index < self._state.stale)
             self.sizes.append(self.tokens - before)
 
+    def contains(self, text: str) -> bool:
+        encoded = to_bytes(text)[1:-1]
+        return any(encoded in block for block in self._blocks)
+
     def body(
         self,
         fields: Json,
