@@ -1,0 +1,1 @@
+"""warmloop beside its peers: one scripted model, one emulator, and each system in a process of its own."""

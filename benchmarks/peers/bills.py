@@ -1,0 +1,108 @@
+"""The emulated bills. They don't depend on timing, so trials run side by side."""
+
+import json
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+
+from long_conversation import PATTERNS
+
+from peers.systems import EVERYTHING, FLOOR, System
+from peers.tables import table
+from peers.trial import start
+from peers.workloads import Workload
+from warmloop.testing import Fault
+from warmloop.testing.wire import count_tokens
+
+DEFAULT_TRIGGER = 150_000
+PEER_SETTINGS = {
+    "5 minutes, at 150K (default)": {"ttl": "5m", "compact_at": DEFAULT_TRIGGER},
+    "1 hour, at 150K": {"ttl": "1h", "compact_at": DEFAULT_TRIGGER},
+    "1 hour, at 50K": {"ttl": "1h", "compact_at": 50_000},
+}
+PROXIES = {"Rejects deferral": Fault.REJECT_DEFERRAL, "Strips deferral": Fault.SILENT_STRIP}
+TASKS_BEHIND_PROXIES = 12
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tasks: int
+    finished: int
+    bill: float
+    requests: int
+    samples: int
+    searches: int
+    summaries: int
+
+    @property
+    def cost(self) -> str:
+        """A bill for less than all of the work is never shown as if it were one for all of it."""
+        if self.finished < self.tasks:
+            return f"finished {self.finished} of {self.tasks}"
+        return f"${self.bill:.2f}"
+
+
+def measure(system: System, workload: Workload, pauses: Sequence[float] = (), faults: Sequence[Fault] = ()) -> Outcome:
+    with start(system, workload, faults) as trial:
+        errors = [error for task in workload.tasks if (error := trial.play(task, pauses).error)]
+    if errors:
+        print(f"{system.title} failed {len(errors)}, the first with {json.dumps(errors[0][:300])}", file=sys.stderr)
+    api, model, tasks = trial.api, trial.model, len(workload.tasks)
+    return Outcome(
+        tasks, tasks - len(errors), api.cost, len(api.requests), model.samples, model.searches, model.summaries
+    )
+
+
+def separate_tasks(pool: Executor, systems: Sequence[System], workloads: Sequence[Workload]) -> Iterator[str]:
+    systems = [*systems, EVERYTHING, FLOOR]
+    started = [[pool.submit(measure, system, workload) for system in systems] for workload in workloads]
+    for workload, futures in zip(workloads, started, strict=True):
+        outcomes = [future.result() for future in futures]
+        rows = []
+        for system, each in zip(systems, outcomes, strict=True):
+            above = f"${each.bill - outcomes[-1].bill:.3f}" if each.finished == each.tasks else ""
+            rows.append([system.title, each.cost, above, each.samples, each.requests, each.searches])
+        calls = sum(len(exchange.steps) for task in workload.tasks for exchange in task)
+        caption = f"{workload.title}: {len(workload.tasks)} tasks, {calls} calls, {len(workload.tools):,} tools:"
+        yield table(caption, ["", "Bill", "Above the floor", "Model calls", "Requests", "Searches"], rows)
+
+
+def long_conversation(pool: Executor, systems: Sequence[System], workload: Workload, seed: int) -> str:
+    conversation = tuple(exchange for task in workload.tasks for exchange in task)
+    workload = replace(workload, title="one conversation", tasks=[conversation])
+    rng = random.Random(f"human {seed}")
+    pauses = [PATTERNS["human"](rng, index) for index in range(len(conversation))]
+    entrants = []
+    for system in systems:
+        settings = PEER_SETTINGS if system.is_peer else {"its own": {}}
+        entrants += [(name, system.with_options(**options), pauses) for name, options in settings.items()]
+    past_the_tools = DEFAULT_TRIGGER + count_tokens(list(workload.tools))
+    entrants += [
+        ("1 hour, at 150K past the tools", EVERYTHING.with_options(ttl="1h", compact_at=past_the_tools), pauses),
+        ("never lapses, at 150K", FLOOR.with_options(compact_at=DEFAULT_TRIGGER), [0] * len(pauses)),
+    ]
+    futures = [pool.submit(measure, system, workload, waits) for _, system, waits in entrants]
+    rows = [
+        [system.title, name, each.cost, each.samples, each.summaries]
+        for (name, system, _), each in zip(entrants, (future.result() for future in futures), strict=True)
+    ]
+    breaks, absences = sum(300 < pause < 3600 for pause in pauses), sum(pause >= 3600 for pause in pauses)
+    caption = (
+        f"{len(pauses)} prompts in one conversation, with {breaks} pauses of 5 to 60 minutes and {absences} longer:"
+    )
+    return table(caption, ["", "Cache, and compaction", "Bill", "Model calls", "Summaries"], rows)
+
+
+def proxies(pool: Executor, systems: Sequence[System], workload: Workload) -> str:
+    workload = replace(workload, tasks=workload.tasks[:TASKS_BEHIND_PROXIES])
+    started = [
+        [pool.submit(measure, system, workload, (), [fault]) for fault in PROXIES.values()] for system in systems
+    ]
+    rows = [
+        [system.title, *(future.result().cost for future in futures)]
+        for system, futures in zip(systems, started, strict=True)
+    ]
+    caption = f"The first {len(workload.tasks)} of {workload.title}. A bill means that all of them were finished:"
+    return table(caption, ["", *PROXIES], rows)

@@ -1,0 +1,62 @@
+"""The SDK's tool runner, with the API's BM25 search. With `load`, it is the baseline that doesn't search."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from anthropic import AsyncAnthropic, beta_async_tool
+
+from peers.drivers.serving import KEY, MAX_TOKENS, MAX_TURNS, MODEL, Ask, Setup, serve
+
+SEARCH = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
+
+
+@asynccontextmanager
+async def system(setup: Setup) -> AsyncIterator[Ask]:
+    load = setup.options.get("load")
+    tools = {
+        row["name"]: beta_async_tool(
+            setup.handler(row["name"]),
+            name=row["name"],
+            description=row["description"],
+            input_schema=row["input_schema"],
+            defer_loading=None if load else True,
+        )
+        for row in setup.tools()
+    }
+    marker = {"type": "ephemeral", "ttl": setup.ttl}
+    compaction = setup.compaction and {**setup.compaction, "betas": ["compact-2026-01-12"]}
+    messages: list[Any] = []
+
+    def offered() -> list[Any]:
+        if load == "used":
+            return [tools[name] for name in setup.order["used"]]
+        return [*tools.values()] if load else [SEARCH, *tools.values()]
+
+    async def ask(prompt: str, opens: bool) -> None:
+        if opens:
+            messages.clear()
+        messages.append({"role": "user", "content": prompt})
+        runner = client.beta.messages.tool_runner(
+            model=MODEL,
+            max_tokens=MAX_TOKENS,
+            max_iterations=MAX_TURNS,
+            system=[{"type": "text", "text": setup.system, "cache_control": marker}],
+            tools=offered(),
+            messages=list(messages),
+            cache_control=marker,
+            stream=True,
+            thread=False,  # It takes less CPU than a thread, and the emulator has none.
+            **compaction,
+        )
+        async for stream in runner:
+            messages.append((await stream.get_final_message()).to_param())
+            if results := await runner.generate_tool_call_response():
+                messages.append(results)
+
+    async with AsyncAnthropic(api_key=KEY, base_url=setup.url) as client:
+        yield ask
+
+
+if __name__ == "__main__":
+    serve(system)

@@ -1,0 +1,50 @@
+"""warmloop with its defaults, but for any settings given on the command line."""
+
+import runpy
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from anthropic import AsyncAnthropic
+
+from peers.drivers.serving import KEY, MODEL, Ask, Json, Setup, serve
+from warmloop import Agent, Conversation, Tool
+
+
+@asynccontextmanager
+async def system(setup: Setup) -> AsyncIterator[Ask]:
+    def tool(row: Json) -> Tool:
+        handler = setup.handler(row["name"])
+
+        async def answer(arguments: Json) -> str:
+            return await handler(**arguments)
+
+        return Tool(row["bare_name"], row["description"], row["input_schema"], answer, server=row["server"])
+
+    path = setup.options.get("settings_file")
+    settings = (runpy.run_path(path)["SETTINGS"] if path else {}) | setup.options.get("settings", {})
+    conversation = Conversation()
+
+    async def ask(prompt: str, opens: bool) -> None:
+        nonlocal conversation
+        if opens:
+            conversation = Conversation()
+        result = await agent.run(prompt, conversation)
+        if result.status != "completed":
+            raise RuntimeError(f"the run ended with the status {result.status}")
+
+    async with (
+        AsyncAnthropic(api_key=KEY, base_url=setup.url) as client,
+        Agent(
+            model=MODEL,
+            system=setup.system,
+            tools=[tool(row) for row in setup.tools()],
+            client=client,
+            clock=lambda: setup.order.get("now", 0),
+            **settings,
+        ) as agent,
+    ):
+        yield ask
+
+
+if __name__ == "__main__":
+    serve(system)
