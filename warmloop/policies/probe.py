@@ -1,6 +1,5 @@
 """Small requests that each put one question to an endpoint, and how to read the answers without its tokenizer."""
 
-from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from warmloop.conversation.blocks import text_block
@@ -13,7 +12,7 @@ COMPACTION_BETA = "compact-2026-01-12"
 REFERENCED_TOKENS = 1_500
 UNREFERENCED_TOKENS = 4_000
 
-_GREETING: Json = {"role": "user", "content": [text_block("Say OK.")]}
+GREETING: Json = {"role": "user", "content": [text_block("Say OK.")]}
 
 
 def filler(tokens: int) -> str:
@@ -26,19 +25,22 @@ def tool(name: str, tokens: int = 0, **fields: object) -> Json:
     return {"name": name, "description": filler(tokens) or "Does nothing.", "input_schema": schema, **fields}
 
 
-def search(call_id: str, names: Sequence[str]) -> list[Json]:
-    """A search as the runtime writes one. The text closes the turn, which then needs no thinking."""
-    references = [{"type": "tool_reference", "tool_name": name} for name in names]
-    result = {"type": "tool_result", "tool_use_id": call_id, "content": references}
+def call(name: str, result: list[Json]) -> list[Json]:
+    """A call as the runtime writes one. The text after its result closes the turn, which then needs no thinking."""
+    answer = {"type": "tool_result", "tool_use_id": "toolu_probe", "content": result}
     return [
-        {"role": "assistant", "content": [{"type": "tool_use", "id": call_id, "name": "find", "input": {}}]},
-        {"role": "user", "content": [result, text_block("Say OK.")]},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "toolu_probe", "name": name, "input": {}}]},
+        {"role": "user", "content": [answer, text_block("Say OK.")]},
     ]
+
+
+def search(found: str) -> list[Json]:
+    return call("find", [{"type": "tool_reference", "tool_name": found}])
 
 
 def control() -> Json:
     """Uses no feature, so whatever stops it is not about one."""
-    return {"tools": [tool("find")], "messages": [_GREETING]}
+    return {"tools": [tool("find")], "messages": [GREETING]}
 
 
 def deferral() -> Json:
@@ -49,7 +51,7 @@ def deferral() -> Json:
             tool("found", REFERENCED_TOKENS, defer_loading=True),
             tool("hidden", UNREFERENCED_TOKENS, defer_loading=True),
         ],
-        "messages": [_GREETING, *search("toolu_probe", ["found"])],
+        "messages": [GREETING, *search("found")],
     }
 
 
@@ -63,7 +65,7 @@ def handling(input_tokens: int) -> Handling:
 def dangling_reference() -> Json:
     """An endpoint that expands references has to refuse this. It is tiny, so even a slow one answers soon."""
     tools = [tool("find"), tool("hidden", defer_loading=True)]
-    return {"tools": tools, "messages": [_GREETING, *search("toolu_probe", ["absent"])]}
+    return {"tools": tools, "messages": [GREETING, *search("absent")]}
 
 
 def using(feature: str) -> Json:

@@ -16,6 +16,9 @@ from warmloop.runtime.settings import Client
 from warmloop.runtime.stream import StreamReader
 from warmloop.tools.connector import Connector
 
+AFFINITY_HEADER = "x-litellm-session-id"
+"""LiteLLM sends all requests with one value of this to one backend, and so to one cache."""
+
 _MEGABYTE = 1_000_000
 _LONGEST_MESSAGE = 2_000
 
@@ -29,6 +32,7 @@ class RequestError(ModelError):
 class Endpoint:
     def __init__(self, client: Client, connectors: Sequence[Connector] = ()) -> None:
         self.url = str(client.base_url)
+        self.public_url = str(client.base_url.copy_with(userinfo=b"", query=None))
         self.is_anthropic = client.base_url.host == "api.anthropic.com"
         is_bedrock = isinstance(client, AsyncAnthropicBedrock | AsyncAnthropicBedrockMantle)
         self.body_limit = _MEGABYTE * (128 if self.is_anthropic else 20 if is_bedrock else 30)

@@ -18,13 +18,21 @@ from warmloop.policies.retry import Failure
 from warmloop.runtime import tracing
 from warmloop.runtime.endpoint import RequestError
 from warmloop.runtime.knowledge import Finding
-from warmloop.runtime.model import Request, headers, send
+from warmloop.runtime.model import Request, Response, headers, send, send_unstreamed
 from warmloop.runtime.run import Run
 
 DEADLINE_SECONDS = 30.0
 _COUNT_DEADLINE_SECONDS = 10.0
 # The rest of `extra_body` goes along, since a gateway may route by it.
-_SHAPES_THE_REPLY = ("thinking", "tool_choice", "output_config", "context_management", "container", "mcp_servers")
+_OF_A_TURN = (
+    "diagnostics",
+    "thinking",
+    "tool_choice",
+    "output_config",
+    "context_management",
+    "container",
+    "mcp_servers",
+)
 _COUNTED = ("model", "system", "tools", "messages", "thinking", "tool_choice")
 
 
@@ -32,18 +40,18 @@ _COUNTED = ("model", "system", "tools", "messages", "thinking", "tool_choice")
 async def probe_deferral(run: Run, *, may_be_slow: bool) -> Finding:
     """Whether the endpoint hides deferred tools and expands references."""
     try:
-        betas = _betas(run, Feature.DEFERRAL)
-        counted = await count_tokens(run, _request(run, probe.deferral(), betas)) if may_be_slow else None
+        betas = betas_for(run, Feature.DEFERRAL)
+        counted = await count_tokens(run, request_for(run, probe.deferral(), betas)) if may_be_slow else None
         # A slow server can take minutes over all the tools. But counting may take another route than messages do.
         is_doubtful = counted and probe.handling(counted) == "loaded"
-        if is_doubtful and isinstance(await _ask(run, probe.dangling_reference(), betas), Bill):
+        if is_doubtful and isinstance(await ask(run, probe.dangling_reference(), betas), Response):
             return Finding(broken="deferred tools are counted as input, and references are not checked")
         outcome = await _try(run, Feature.DEFERRAL, probe.deferral(), counted)
     except TimeoutError:
         return Finding(unproven=f"a probe got no answer in {DEADLINE_SECONDS:g} seconds")
     if isinstance(outcome, Finding):
         return outcome
-    if (tokens := outcome.usage.total_input_tokens or (counted if Feature.USAGE in run.lost else None)) is None:
+    if (tokens := outcome.bill.usage.total_input_tokens or (counted if Feature.USAGE in run.lost else None)) is None:
         return Finding(unproven="responses have no token counts to show that references are expanded")
     faults = {
         "blanked": f"references are dropped: a probe with one to {probe.REFERENCED_TOKENS:,} tokens took {tokens:,}",
@@ -85,57 +93,65 @@ def distrust_usage(run: Run, bill: Bill, counted: int | None) -> Bill:
 
 async def _try(
     run: Run, feature: str, prompt: Json, counted: int | None = None, without: Collection[str] = ()
-) -> Bill | Finding:
-    """The bill for a probe that was answered, or what its failure shows."""
-    betas = _betas(run, feature, without)
-    failure = await _ask(run, prompt, betas, counted)
-    if isinstance(failure, Bill):
-        return failure
+) -> Response | Finding:
+    """The answer to a probe, or what its failure shows."""
+    betas = betas_for(run, feature, without)
+    outcome = await ask(run, prompt, betas, counted)
+    if isinstance(outcome, Response):
+        return outcome
+    failure = outcome
     why = fallback.evidence(failure)
     if fallback.named(failure, [feature]):
         return Finding(broken=why)
-    if refused := fallback.named(failure, [f"beta:{beta}" for beta in _betas(run, None, without)]):
-        outcome = await _try(run, feature, prompt, counted, [*without, *refused])
-        for beta in refused if isinstance(outcome, Bill) else ():
+    if refused := fallback.named(failure, [f"beta:{beta}" for beta in betas_for(run, None, without)]):
+        retried = await _try(run, feature, prompt, counted, [*without, *refused])
+        for beta in refused if isinstance(retried, Response) else ():
             run.session.knowledge.lose(beta, why, run.settings.clock())
-        return outcome
+        return retried
     if not (fallback.is_refusal(failure) or fallback.is_crash(failure)):
         return Finding(inconclusive=why)
-    if not isinstance(await _ask(run, probe.control(), _betas(run, None, [*without, feature])), Bill):
+    if not isinstance(await ask(run, probe.control(), betas_for(run, None, [*without, feature])), Response):
         return Finding(inconclusive=why)
     if not fallback.is_refusal(failure):
         # An outage may have ended just in time for the control.
-        if isinstance(again := await _ask(run, prompt, betas, counted), Bill):
+        if isinstance(again := await ask(run, prompt, betas, counted), Response):
             return again
         if not fallback.is_crash(again):
             return Finding(inconclusive=why)
     return Finding(broken=why)
 
 
-async def _ask(run: Run, prompt: Json, betas: Sequence[str], counted: int | None = None) -> Bill | Failure:
-    request, at = _request(run, prompt, betas), run.settings.clock()
+async def ask(
+    run: Run, prompt: Json, betas: Sequence[str], counted: int | None = None, deadline: float | None = None
+) -> Response | Failure:
+    """One billed attempt. It is streamed like a turn, as gateways miscount in streams, if the API allows that."""
+    request, at = request_for(run, prompt, betas), run.settings.clock()
     try:
-        with anyio.fail_after(DEADLINE_SECONDS):
-            response = await send(run, request, retries=0)
+        with anyio.fail_after(deadline or DEADLINE_SECONDS):
+            response = await (send(run, request, retries=0) if _is_streamed(prompt) else send_unstreamed(run, request))
     except RequestError as error:
         return error.failure
     except TimeoutError:
         await run.append(SideRequest("probe", Bill(at, UNKNOWN_USAGE, None, request.tokens)))
         raise
-    bill = distrust_usage(run, response.bill, counted)
-    await run.append(SideRequest("probe", bill))
-    return bill
+    response = response._replace(bill=distrust_usage(run, response.bill, counted))
+    await run.append(SideRequest("probe", response.bill))
+    return response
 
 
-def _request(run: Run, prompt: Json, betas: Sequence[str]) -> Request:
+def request_for(run: Run, prompt: Json, betas: Sequence[str]) -> Request:
     settings = run.settings
-    extra = {key: value for key, value in settings.extra_body.items() if key not in _SHAPES_THE_REPLY}
+    extra = {key: value for key, value in settings.extra_body.items() if key not in _OF_A_TURN}
     metadata = {"metadata": settings.metadata} if settings.metadata else {}
-    body = {**extra, **metadata, "model": settings.model, "max_tokens": 1, "stream": True, **prompt}
+    body = {**extra, **metadata, "model": settings.model, "max_tokens": 1, "stream": _is_streamed(prompt), **prompt}
     return Request(to_bytes(body), headers(run, betas), estimate_tokens(prompt))
 
 
-def _betas(run: Run, feature: str | None, without: Collection[str] = ()) -> list[str]:
+def _is_streamed(prompt: Json) -> bool:
+    return prompt.get("max_tokens") != 0
+
+
+def betas_for(run: Run, feature: str | None, without: Collection[str] = ()) -> list[str]:
     """The application's betas, which may be what turns a feature on, and the feature's own."""
     lost = {*run.lost, *without} - {feature}
     betas = [beta for beta in run.settings.betas if f"beta:{beta}" not in lost]

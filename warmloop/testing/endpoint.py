@@ -169,6 +169,8 @@ class Endpoint:
             kept = not sample.failure and self._places.expect(visit, message["content"], player.place, outline)
             if not kept or message.get("stop_reason") not in KEPT_STOPS:
                 player.spend()
+        elif response.stop_reason == "compaction":
+            self._places.expect(visit, message["content"], player.place, outline)
         if sample.failure and isinstance(sample.failure.how, int):
             raise sample.failure.as_error()
         request.usage, request.response = response.usage, message

@@ -114,4 +114,6 @@ def _trail(key: int, said: Iterable[Json]) -> list[int]:
             keys.append(int(issued[1], 16) if issued else hash((keys[-1], crc32(block["id"].encode()))))
         elif block["type"] == "text" and block["text"]:
             keys.append(hash((keys[-1], crc32(block["text"].encode()))))
+        elif block["type"] == "compaction" and block.get("content"):
+            keys.append(digest(block["content"]))  # The client may drop all that came before it.
     return keys

@@ -1,0 +1,161 @@
+"""Each test is one sitting at a real pseudo-terminal, since starting the command takes most of its time."""
+
+import io
+import re
+import signal
+import stat
+import sys
+from pathlib import Path
+
+import pexpect
+import psutil
+import pytest
+
+from warmloop import FileStore
+from warmloop.testing import Fail, Say, Use
+
+AGENT = ("--agent", "application:agent")
+UP, LEFT = "\x1b[A", "\x1b[D"
+EDITOR_IS_READING = "\x1b[?2004h"  # it turns on bracketed paste
+
+
+class Terminal(pexpect.spawn):
+    def enter(self, keys):
+        self.expect_exact(EDITOR_IS_READING)
+        self.send(f"{keys}\r")
+
+    def exit_code(self):
+        self.expect(pexpect.EOF)
+        self.close()
+        assert "Traceback" not in self.logfile_read.getvalue()
+        return self.exitstatus
+
+
+@pytest.fixture
+def terminal(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("NO_COLOR", "1")
+    monkeypatch.setenv("PROMPT_TOOLKIT_NO_CPR", "1")  # nothing here answers a query for the cursor's place
+    opened = []
+
+    def open_terminal(*arguments):
+        opened.append(child := Terminal(sys.executable, ["-m", "warmloop", *arguments], encoding="utf-8", timeout=60))
+        child.logfile_read, child.delaybeforesend = io.StringIO(), None
+        return child
+
+    yield open_terminal
+    for child in opened:
+        child.close(force=True)
+
+
+def model(turn):
+    if turn.results and turn.body["messages"][-1]["content"][-1]["type"] == "tool_result":
+        return Say(f"<{turn.results[0].text}>")
+    match turn.prompt.split():
+        case ["pay", whom]:
+            return Use("pay", {"to": whom})
+        case ["stall"] if not turn.attempt:
+            return Fail("stall", during=Say("Thinking about it at some length"))
+        case ["fail"]:
+            return Fail(401, message="invalid x-api-key")
+        case ["shout"]:
+            return Say("\x1b]0;owned\x07")
+    return Say(f"<{turn.prompt}>")
+
+
+def test_a_chat_keeps_its_conversation_through_ctrl_c_faults_and_a_restart(api, terminal, tmp_path):
+    api.script, api.expect = model, {"rewrites": 1}
+    chat = terminal("chat", *AGENT)
+    chat.enter(f"helo{LEFT}l")
+    chat.expect_exact("<hello>")
+    chat.enter("/save c.json")
+    chat.enter("shout")
+    chat.expect_exact(r"\x1b]0;owned\x07")
+
+    chat.enter("stall")
+    chat.expect_exact("Thinking")
+    chat.sendintr()
+    chat.expect_exact("Stopped.")
+    chat.enter("/continue")
+    chat.expect_exact("<stall>")
+    chat.enter("fail")
+    chat.expect_exact("invalid x-api-key")
+    chat.enter("never sent\x03")
+    chat.enter("/nonsense")
+    chat.expect_exact("There is no command /nonsense")
+
+    chat.enter("pay a")
+    chat.expect_exact('"to": "a"')
+    chat.enter("y")
+    chat.expect_exact("<paid>")
+    chat.enter("/tools")
+    chat.expect(r"Loaded: 1\s+pay\s+Searchable: 4\s+add")
+    chat.enter("/context")
+    chat.expect(r"About (.+) of (.+) tokens(.*)keeps out 4 tools")
+    used, window, *parts = (int(n.replace(",", "")) for n in re.findall(r"(?<= )\d[\d,]*(?= )", chat.after)[:7])
+    assert (sum(parts[:4]), sum(parts)) == (used, window)
+    assert all(parts)
+    chat.enter("/cost")
+    chat.expect_exact(f"cost ${FileStore('c.json').load().cost:.4f}")
+    chat.enter("/compact")
+    chat.expect_exact("Compacted from")
+    chat.enter("onward")
+    chat.expect_exact("tokens")
+    chat.enter("goodbye")
+    chat.expect_exact("<goodbye>")
+    chat.enter("\x04")
+    assert chat.exit_code() == 0
+    assert "\x1b]0;" not in chat.logfile_read.getvalue()
+    assert "never sent" not in FileStore("c.json").load().transcript()
+    assert stat.S_IMODE((tmp_path / "cache" / "chat-history").stat().st_mode) == 0o600
+
+    chat = terminal("chat", *AGENT, "--conversation", "c.json")
+    chat.expect_exact("<goodbye>")
+    chat.expect_exact(EDITOR_IS_READING)
+    chat.expect_exact(">")
+    chat.send(f"{UP} again\r")
+    chat.expect_exact("<goodbye again>")
+    chat.enter("/exit")
+    assert chat.exit_code() == 0
+    assert len({request.conversation for request in api.requests if not request.is_probe}) == 1
+
+
+def test_only_a_yes_to_the_question_runs_a_call(api, terminal, servers, rough, alive):
+    api.script = model
+    chat = terminal("chat", *AGENT, *servers(files=rough("read")))
+    chat.enter("pay early\ry")  # typed before the question
+    chat.expect_exact('"to": "early"')
+    chat.enter("")
+    chat.expect_exact("<The user refused this call.>")
+    chat.enter("pay dear")
+    chat.enter("too much")
+    chat.expect_exact("refused this call. too much>")
+    chat.enter("pay interrupted")
+    chat.expect_exact('"to": "interrupted"')
+    chat.enter("\x03")
+    chat.expect_exact("Stopped.")
+    chat.enter("pay first")
+    chat.expect_exact('"to": "first"')
+    chat.enter("a")
+    chat.expect_exact("<paid>")
+    chat.enter("pay second")
+    chat.expect_exact("<paid>")
+    assert Path("payments").read_text() == "first\nsecond\n"
+
+    chat.expect_exact(EDITOR_IS_READING)
+    children = psutil.Process(chat.pid).children(recursive=True)
+    chat.kill(signal.SIGTERM)
+    assert chat.exit_code() == 143
+    assert children
+    assert not alive(children)
+
+
+def test_run_asks_and_streams_on_a_terminal(api, terminal):
+    api.script = [Use("pay", {"to": "a"}), Fail("drop", during=Say("A wrong start that goes on")), Say("Paid.")]
+    run = terminal("run", "Pay", *AGENT)
+    run.enter("y")
+    run.expect_exact("A wrong")
+    run.expect_exact("ignore the reply above")
+    assert run.exit_code() == 0
+    assert run.before.count("Paid.") == 1
+    assert Path("payments").read_text() == "a\n"
