@@ -57,6 +57,13 @@ def test_an_answer_is_not_lost_to_a_narrow_encoding(api, cli, monkeypatch):
     assert written.getvalue() == b"5 \\u20ac\n"
 
 
+def test_a_closed_stdin_is_an_empty_one(api, cli, monkeypatch):
+    api.script = [Say("Hello.")]
+    monkeypatch.setattr(sys, "stdin", None)
+    assert cli("run", "Go")[:2] == (0, "Hello.\n")
+    assert cli("run").code == 2
+
+
 def test_json_has_the_exact_text_and_is_safe_to_print(api, cli):
     api.script = [Say(HOSTILE)]
     code, out, _ = cli("run", "Go", "--json")

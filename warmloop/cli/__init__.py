@@ -1,5 +1,7 @@
 """The command line. A command is imported only when it is called, and a fault ends in one line, not a traceback."""
 
+import inspect
+import io
 import logging
 import os
 import signal
@@ -14,24 +16,27 @@ from warmloop.cli.terminal import WarningHandler, say
 from warmloop.conversation.errors import ConfigError, WarmloopError
 
 _COMMANDS = {
-    "demo": ("demo:demo", "See what tool search and a stable prefix save. Needs no key."),
-    "run": ("run:run", "Run one task, and print the answer."),
-    "chat": ("chat:chat", "Talk with an agent."),
+    "demo": ("commands:demo", "See what tool search and a stable prefix save. Needs no key."),
+    "run": ("commands:run", "Run one task, and print the answer."),
+    "chat": ("commands:chat", "Talk with an agent."),
     "tools": ("tools:app", "List, search and check an agent's tools."),
     "doctor": ("doctor:doctor", "Find out what an endpoint supports."),
     "report": ("report:report", "Show where a conversation's tokens went."),
     "serve": ("serve:serve", "Serve durable runs over HTTP."),
     "mcp": ("mcp:mcp", "Put many MCP servers behind one that searches them."),
-    "emulate": ("emulate:emulate", "Serve an emulator of the Messages API."),
+    "emulate": ("commands:emulate", "Serve an emulator of the Messages API."),
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code. An async command is cancelled by SIGINT, SIGTERM and SIGHUP."""
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # a supervisor may have closed it
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an answer may have characters that the locale lacks
     logger, warnings = logging.getLogger("warmloop"), WarningHandler()
     logger.addHandler(warnings)
     try:
-        code: int = _app()(arguments, backend=run_until_stopped, exit_on_error=False, print_error=False)
+        code = _dispatch(arguments)
         sys.stdout.flush()
     except (CycloptsError, WarmloopError) as error:
         say(f"error: {error}", "red")
@@ -41,10 +46,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # As under `| head`. Python would otherwise complain when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return killed_by(signal.SIGPIPE)
+        return Exit.FAULT
     finally:
         logger.removeHandler(warnings)
     return code
+
+
+def _dispatch(arguments: Sequence[str] | None) -> int:
+    app = _app()
+    command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
+    if command in (app.help_print, app.version_print):
+        command(*bound.args, **bound.kwargs)
+        return Exit.OK
+
+    from warmloop.telemetry.export import exporting
+
+    with exporting():
+        code = command(*bound.args, **bound.kwargs)
+        return (run_until_stopped(code) if inspect.isawaitable(code) else code) or Exit.OK
 
 
 def _app() -> App:
@@ -52,7 +71,6 @@ def _app() -> App:
         name="warmloop",
         help="Claude agents with thousands of tools, behind a small prefix that stays cached.",
         default_parameter=Parameter(negative=()),
-        result_action="return_int_as_exit_code_else_zero",
     )
     for order, (name, (target, summary)) in enumerate(_COMMANDS.items()):
         app.command(f"warmloop.cli.{target}", name=name, help=summary, sort_key=order)

@@ -15,3 +15,14 @@ class Exit(IntEnum):
 def killed_by(signal: int) -> int:
     """The code that a shell gives a command that this signal ended."""
     return 128 + signal
+
+
+def exit_code(status: str) -> Exit:
+    match status:
+        case "completed":
+            return Exit.OK
+        case "approval_required":
+            return Exit.APPROVAL_REQUIRED
+        case "max_turns" | "max_cost" | "max_seconds" | "max_tokens":
+            return Exit.LIMIT_REACHED
+    return Exit.NO_ANSWER

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from importlib import import_module
 from operator import attrgetter
@@ -26,11 +27,11 @@ class ToolFlags:
 
     agent: Annotated[str | None, Parameter(metavar="MODULE:NAME")] = None
     """An Agent of your own, which the other flags then change."""
-    mcp_config: Annotated[tuple[Path, ...], Parameter(metavar="FILE")] = ()
+    mcp_config: Annotated[tuple[Path, ...], Parameter(metavar="FILE", show_default=False)] = ()
     """A file of MCP servers, such as .mcp.json. May be repeated."""
-    allow: Annotated[tuple[str, ...], Parameter(metavar="RULE")] = ()
+    allow: Annotated[tuple[str, ...], Parameter(metavar="RULE", show_default=False)] = ()
     """Run these tools without asking, as in `'mcp__git__*'`. May be repeated."""
-    deny: Annotated[tuple[str, ...], Parameter(metavar="RULE")] = ()
+    deny: Annotated[tuple[str, ...], Parameter(metavar="RULE", show_default=False)] = ()
     """Neither find nor run these tools. May be repeated."""
 
 
@@ -94,7 +95,8 @@ def load(reference: str) -> object:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, here)
     try:
-        imported = import_module(module)
+        with redirect_stdout(sys.stderr):  # stdout is for a command's result
+            imported = import_module(module)
     except Exception as error:
         raise ConfigError(f"can't import {module!r}: {_describe(error)}") from error
     try:
