@@ -304,6 +304,7 @@ async def test_a_missing_key_is_named(api, monkeypatch, tmp_path):
     [
         ({"delivery": "lazy"}, "delivery must be one of auto"),
         ({"max_turns": 0}, "max_turns must be above zero"),
+        ({"max_retries": -1}, "max_retries can't be below zero"),
         ({"client": "sk-key"}, "async client"),
         ({"extra_body": {"tools": []}}, "can't set 'tools'"),
         ({"allowed_tools": ["mcp__*"]}, "every server"),

@@ -87,6 +87,11 @@ class Settings(Generic[ContextT]):
     def __post_init__(self) -> None:
         self._check_choice("delivery", ("auto", *get_args(Delivery)))
         self._check_choice("cache_ttl", ("auto", *get_args(Ttl)))
+        self._check_numbers()
+        self._check_request()
+        self._check_tools()
+
+    def _check_numbers(self) -> None:
         for name in (
             "max_turns",
             "max_cost",
@@ -97,12 +102,19 @@ class Settings(Generic[ContextT]):
         ):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ConfigError(f"{name} must be above zero, not {value}")
+        for name in ("max_retries", "search_threshold"):
+            if (value := getattr(self, name)) is not None and not value >= 0:
+                raise ConfigError(f"{name} can't be below zero, as {value} is")
+
+    def _check_request(self) -> None:
         if not isinstance(self.client, Client | None):
             raise ConfigError(f"client must be an async client of anthropic, not {type(self.client).__name__}")
         if not isinstance(self.system, str):
             raise ConfigError(f"system must be a string, not {type(self.system).__name__}")
         if taken := [name for name in _FIELDS_OF_THE_LOG if name in self.extra_body]:
             raise ConfigError(f"extra_body can't set {taken[0]!r}, which is rendered from the conversation")
+
+    def _check_tools(self) -> None:
         if taken := [name for name in RESERVED_NAMES if self.catalog.get(name)]:
             raise ConfigError(f"the tool name {taken[0]!r} is one of warmloop's own; rename the tool")
         if len({connector.name for connector in self.connectors}) < len(self.connectors):
