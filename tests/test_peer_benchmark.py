@@ -1,0 +1,103 @@
+"""The parts of benchmarks/peers that need no peer: the SDK's runner is in this environment too."""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from warmloop import Tool
+from warmloop.testing import Call, Fault, Search
+
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
+
+from peers import bills, speed, workloads
+from peers.model import LANGCHAIN_HITS, ScriptedModel
+from peers.systems import FLOOR, SYSTEMS
+from peers.workloads import Exchange, Round, Step
+
+WARMLOOP, SDK = SYSTEMS["warmloop"], replace(SYSTEMS["sdk"], pins=None)
+REFUND = Step("refund", {"order": 1}, "give money back", 10)
+
+
+@pytest.fixture(scope="module")
+def workload():
+    return workloads.generated(tool_count=80, task_count=3)
+
+
+def model_that_needs(*steps):
+    model = ScriptedModel()
+    model.begin(Exchange("Go", (Round(steps),)), opens=True)
+    return model
+
+
+def turn(*shown, **result):
+    return SimpleNamespace(shown=shown, results=[SimpleNamespace(**result)] if result else [])
+
+
+def test_a_search_that_misses_costs_a_search_by_name_and_then_the_task():
+    model = model_that_needs(REFUND, replace(REFUND, arguments={"order": 2}))
+
+    assert model(turn()).parts == (Search("give money back"),)
+    assert model(turn("another")).parts == (Search("refund"),)
+    with pytest.raises(LookupError, match="refund"):
+        model(turn("another"))
+
+
+def test_a_tool_in_langchains_layout_is_dispatched_until_a_summary_takes_it():
+    model = model_that_needs(REFUND)
+    text = f"{LANGCHAIN_HITS}{json.dumps([{'name': 'refund'}], indent=1)}\n\nOr search again."
+
+    reply = model(turn(name="tool_search", text=text, is_error=False))
+    assert reply.parts == (Call("call_tool", {"name": "refund", "arguments": {"order": 1}}),)
+
+    model.begin(Exchange("Again", (Round((REFUND,)),)), opens=False)
+    model.forget(turn())
+    assert model(turn()).parts == (Search("give money back"),)
+
+
+def test_a_refused_call_is_made_again_after_a_search():
+    model = model_that_needs(REFUND)
+    call = model(turn("refund")).parts
+
+    assert model(turn("refund", name="refund", text="Search first", is_error=True)).parts == (Search(REFUND.query),)
+    assert model(turn("refund")).parts == call == (Call("refund", {"order": 1}),)
+
+
+def test_every_system_gets_schemas_that_the_api_takes_and_calls_that_fit_them():
+    published = {"type": "object", "title": "Kept", "required": ["id"]}
+    tools = [Tool("good", "", published, str, server="s"), Tool("odd", "", {"type": "dict"}, str, server="s")]
+    calls = [("good", {}), ("good", {"id": 1}), ("odd", {})]
+    steps = [{"tool": f"s/{name}", "intent": "do\nit", "arguments": arguments} for name, arguments in calls]
+
+    made = workloads.recorded("", tools, [{"task": "Go", "steps": steps}])
+
+    good, odd = (row["input_schema"] for row in made.tools)
+    assert (good, odd["type"]) == (published, "object")
+    [[exchange]] = made.tasks
+    assert exchange.steps == [Step("mcp__s__good", {"id": 1}, "do it", 200), Step("mcp__s__odd", {}, "do it", 200)]
+
+
+def test_the_floor_never_searches_and_each_search_costs_one_model_call(workload):
+    floor, ours = bills.measure(FLOOR, workload), bills.measure(WARMLOOP, workload)
+
+    assert (floor.finished, ours.finished, floor.searches) == (3, 3, 0)
+    assert floor.samples == sum(len(exchange.rounds) + 1 for [exchange] in workload.tasks)
+    assert ours.samples == floor.samples + ours.searches
+    assert 0 < floor.bill < ours.bill
+
+
+def test_a_system_that_fails_behind_a_proxy_is_shown_no_bill(workload):
+    assert bills.measure(SDK, workload, faults=[Fault.REJECT_DEFERRAL]).cost == "finished 0 of 3"
+
+
+def test_settings_reach_the_agent_and_show_in_the_bytes_sent():
+    [catalog] = workloads.catalogs(None, [60])
+    system = WARMLOOP.with_options(settings={"delivery": "eager"})
+
+    measured = speed.measure(system, catalog, repeats=1)
+
+    schemas = json.dumps([row["input_schema"] for row in catalog.tools], separators=(",", ":"))
+    assert 1000 * measured.kilobytes > len(schemas)
