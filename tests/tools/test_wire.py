@@ -376,3 +376,10 @@ def test_all_but_three_of_9100_real_tools_are_usable_and_every_repair_is_legal(d
             assert_legal(made.definition)
     assert unusable == ["control_light", "control_climate", "control_cover"]
     assert len({tool.wire_name for tool in tools}) == len({tool.id for tool in tools})
+
+
+def test_an_empty_enum_does_not_make_a_tool_impossible_to_call():
+    schema = {"type": "object", "properties": {"host": {"type": "string", "enum": []}}, "required": ["host"]}
+    wire = Tool("ssh", "", schema, str).wire
+    assert wire.check({"host": "web"}) == {"host": "web"}
+    assert wire.repairs == ("host: dropped a malformed `enum`",)

@@ -19,7 +19,9 @@ MAX_LINE_CHARS = 16_000_000
 
 def read_catalog(path: Path) -> list[Tool]:
     """Read a tool from each line. These can be searched and checked, but not called."""
-    return list(read_lines(path, _tool))
+    if tools := list(read_lines(path, _tool)):
+        return tools
+    raise ConfigError(f"{path} holds no tools")
 
 
 def read_lines(path: Path, convert: Callable[[Json], T]) -> Iterator[T]:

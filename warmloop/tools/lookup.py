@@ -12,7 +12,7 @@ from warmloop.policies.compaction import within_budget
 from warmloop.policies.permissions import Permissions
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.search import worth_showing
-from warmloop.tools.tool import Tool, ToolError
+from warmloop.tools.tool import Tool
 
 MOST_TOOLS = 25
 _HITS = 5
@@ -60,9 +60,9 @@ def find(
     catalog: Catalog, permissions: Permissions, arguments: Json, is_usable: Callable[[Tool], object]
 ) -> tuple[dict[Tool, float], list[str]]:
     """The tools to show for a search, with their scores, and the needs that none serves. It may block."""
-    regex, limit, server = arguments.get("regex", False), arguments.get("limit"), arguments.get("server") or None
-    if server and server not in catalog.directory:
-        raise ToolError(f"There is no server named {server[:200]!r}.{_what_exists(catalog, permissions)}")
+    regex, limit, server = arguments.get("regex", False), arguments.get("limit"), arguments.get("server")
+    if server not in catalog.directory:
+        server = None  # models invent these, and the query alone still says what is needed
 
     def is_available(tool: Tool) -> bool:
         return not permissions.denies(tool) and bool(is_usable(tool))
