@@ -1,3 +1,5 @@
+import random
+
 import httpx2
 import pytest
 from anthropic import AsyncAnthropic
@@ -37,6 +39,29 @@ async def test_a_healthy_conversation_raises_no_alarm(api, shop, delivery, ttl):
     assert verdicts(first)[0] == ("cold", "first_use")
     assert {*verdicts(first)[1:], *verdicts(second), *verdicts(other)} == {("hit", None)}
     assert {each.lost for each in (*first.cache, *second.cache, *other.cache)} == {0}
+
+
+@pytest.mark.parametrize("seed", [*range(10), 74, 84, 93])
+async def test_random_healthy_conversations_raise_no_alarm(api, shop, seed):
+    chance = random.Random(seed)
+    delivery, api.thinking = DELIVERIES[seed % 5], chance.random() < 0.5
+    sizes = [chance.choice([1, 40, 900]) for _ in range(24)]
+    tools = [
+        shop_tool(f"kind{n}", f"topic{n % 8} " + "and so on " * sizes[n], lambda _, n=n: "row " * sizes[~n])
+        for n in range(24)
+    ]
+    agent = shop(
+        tools=tools, system=chance.choice(["", SYSTEM]), delivery=delivery, cache_ttl=chance.choice(["5m", "1h"])
+    )
+    conversation, causes = Conversation(), set()
+    for _ in range(3):
+        searches = [Search(f"topic{chance.randrange(10)}") for _ in range(0 if delivery == "eager" else 3)]
+        steps = [*searches, *(Use(f"kind{chance.randrange(24)}", {}) for _ in range(3))]
+        api.script = [*chance.sample(steps, chance.randint(0, len(steps))), Say("Done")]
+        result = await agent.run("Please. " * chance.choice([1, 500]), conversation)
+        causes |= {each.cause for each in result.cache if each.is_miss}
+        api.clock.advance(chance.randrange(290))
+    assert not causes
 
 
 async def test_a_search_whose_result_comes_in_the_next_response_raises_no_alarm(api, shop):

@@ -73,12 +73,11 @@ def test_spans_and_metrics_are_flushed_as_otlp_on_exit(api, run_cli, collector):
 def test_a_collector_that_never_answers_neither_fails_nor_holds_the_process(run_cli):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         # The exporter alone would wait for longer than the process is given.
-        run_cli(
+        done = run_cli(
             OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{silent.getsockname()[1]}",
             OTEL_EXPORTER_OTLP_TIMEOUT="600000",
         )
-        silent.settimeout(1)
-        silent.accept()[0].close()
+    assert "did not answer" in done.stderr
 
 
 def test_the_console_exporter_leaves_stdout_to_the_answer(run_cli):

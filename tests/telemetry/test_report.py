@@ -1,5 +1,6 @@
 import shutil
 
+import httpx2
 import pytest
 from telemetry_shop import SYSTEM, TASK, TOOLS, answer, shop_tool
 
@@ -74,6 +75,26 @@ async def test_a_folder_becomes_tables(api, shop, tmp_path, capsys, monkeypatch)
     assert "idle_pin 3" in pins
     assert "busy_pin" not in pins
     assert "package.json" in err
+
+
+async def test_a_workers_database_is_read_like_a_folder(api, shop, tmp_path, capsys, monkeypatch):
+    from warmloop.worker import Worker
+    from warmloop.worker.server import serving
+
+    monkeypatch.setenv("WARMLOOP_TOKEN", "a-token-for-this-test")
+    api.script, database = [Search("xylophone"), Say("Done")], f"sqlite:///{tmp_path}/worker.db"
+    async with (
+        serving(Worker(shop(), database=database, drain_seconds=0), "127.0.0.1", 0) as url,
+        httpx2.AsyncClient(base_url=url, headers={"Authorization": "Bearer a-token-for-this-test"}) as client,
+    ):
+        sent = await client.post("/v1/conversations/music/messages", json={"content": "Play"})
+        await client.get(f"/v1/runs/{sent.json()['run_id']}/events", timeout=60)
+    capsys.readouterr()
+
+    assert main(["report", "--database", database]) == 0
+    assert "xylophone 1" in " ".join(capsys.readouterr().out.split())
+    assert main(["report", "--database", database, "--conversation", "music", "-o", str(tmp_path / "page.html")]) == 0
+    assert "“xylophone” found nothing" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

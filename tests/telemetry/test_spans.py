@@ -164,6 +164,14 @@ async def test_parallel_calls_each_parent_their_own_spans(api, shop, otel):
     }
 
 
+def test_a_blocking_run_nests_under_the_hosts_span_too(api, shop, otel):
+    api.script, agent = answer, shop(delivery="eager")
+    with trace.get_tracer("host").start_as_current_span("checkout"):
+        agent.run_sync("Hello")
+    agent.close()
+    assert otel.parent(*otel.spans("invoke_agent")).name == "checkout"
+
+
 async def test_a_cancelled_run_ends_its_spans(api, shop, otel):
     async def hang(arguments):
         scope.cancel()

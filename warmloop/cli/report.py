@@ -39,7 +39,9 @@ def report(
     """
     if not (paths or database):
         raise ConfigError("give a conversation file, a folder of them, or --database")
-    found = (each for each in _conversations(paths, database) if conversation in (None, each.id))
+    # A worker stores a conversation under its name, a tilde and a suffix.
+    stored = _conversations(paths, database)
+    found = (each for each in stored if conversation in (None, each.id, each.id.rpartition("~")[0]))
     if conversation or output or (len(paths) == 1 and not database and not paths[0].is_dir()):
         _write_page(list(islice(found, 2)), output or Path("warmloop-report.html"), paths)
         return
@@ -65,10 +67,8 @@ def _conversations(paths: Sequence[Path], database: str | None) -> Iterator[Conv
                 raise ConfigError(str(error)) from error
             say(f"skipped: {error}", "yellow")
     if database:
-        try:
-            from warmloop.worker import stored_conversations
-        except ImportError as error:
-            raise ConfigError("--database needs the worker extra: pip install 'warmloop[worker]'") from error
+        from warmloop.worker import stored_conversations
+
         yield from stored_conversations(database)
 
 

@@ -38,7 +38,8 @@ def _server_searches(reply: Reply, before: State) -> list[Search]:
         return []
     # A result can come a response later than its call.
     earlier = before.reply.message["content"] if before.reply else ()
-    queries = {each["id"]: _query(each["input"]) for each in (*earlier, *blocks) if each["type"] == "server_tool_use"}
+    calls = (each for each in (*earlier, *blocks) if each["type"] == "server_tool_use")
+    queries = {each["id"]: _query(each.get("input", {})) for each in calls}
     found, seen = {each.name: each for each in reply.found}, set(before.loaded)
     searches = []
     for block in blocks:

@@ -35,6 +35,7 @@ E = TypeVar("E")
 _SECONDS: dict[Ttl | None, int] = {"5m": 300, "1h": 3_600, None: 0}
 # A gateway's own count of the same prompt can wobble by a few tokens.
 _SLACK_TOKENS = 16
+_SIGNATURE_TOKENS = 1_000
 _CACHED_FIELDS = ("tool_choice", "speed", "thinking", "output_config")
 _API_CAUSES: dict[str, CacheCause] = {
     "model_changed": "model_changed",
@@ -146,8 +147,9 @@ def _from_sums(sums: Usage, later_passes: int, estimate: int, before: Bill | Non
     if not later_passes:
         return _Reading(reads, mean, min(mean, estimate))
     left = before.cache.kept_tokens if before else 0
-    # Our estimate of what was added since errs high, though by less than half.
-    least_request = left + max(estimate - before.estimated_tokens, 0) // 2 if before else 0
+    # Our estimate of what was added since errs high: by less than half, and by the signatures that it counts.
+    added = estimate - before.estimated_tokens - _SIGNATURE_TOKENS if before else 0
+    least_request = left + max(added, 0) // 2
     most_read = reads - later_passes * least_request
     # A first pass that read nothing would have left at least an average pass to be written.
     read = 0 if writes >= mean and (not left or most_read < left) else max(most_read, mean - writes)
@@ -158,7 +160,7 @@ def _from_sums(sums: Usage, later_passes: int, estimate: int, before: Bill | Non
 
 def _why_cold(exchange: Exchange, usage: Usage, total: int) -> Explanation:
     if exchange.purpose == "one_off":
-        return "one_off", "The request shares no prefix with the conversation."
+        return "one_off", "A side request, such as a probe of the endpoint, shared no prefix with the conversation."
     if total < (minimum := exchange.model.cache_minimum) and not usage.cache_creation_input_tokens:
         return "below_minimum", f"The prompt has {total:,} tokens, and the model caches none under {minimum:,}."
     return _caching_off(exchange, usage) or ("first_use", "No earlier request had left this prefix in the cache.")

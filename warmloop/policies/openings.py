@@ -31,9 +31,10 @@ def beside_others(opening: Opening, earlier: Iterable[Opening], model: Model) ->
     conversation_id, prefix, bill = opening
     if bill.cache.cause != "first_use":
         return bill.cache
+    once_each = {other.conversation_id: other for other in earlier}  # a reply that broke off opens one twice
     systems = [
         other.prefix.system
-        for other in earlier
+        for other in once_each.values()
         if other.conversation_id != conversation_id
         and (other.prefix.model, other.prefix.tools_digest) == (prefix.model, prefix.tools_digest)
         and bill.at - other.bill.at < other.bill.cache.kept_seconds

@@ -36,7 +36,7 @@ def bill_for(run: Run, purpose: Purpose, estimated_tokens: int, message: Json, a
     if purpose == "turn" and state.prefix and not state.reply:
         openings = _openings.setdefault(run.session.knowledge, deque(maxlen=REMEMBERED))
         opening = Opening(run.conversation.id, state.prefix, bill)
-        bill = replace(bill, cache=beside_others(opening, openings, model))
+        bill = replace(bill, cache=beside_others(opening, tuple(openings), model))  # other threads append
         openings.append(opening)
     return bill
 

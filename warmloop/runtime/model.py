@@ -16,9 +16,10 @@ from warmloop.conversation.usage import Bill
 from warmloop.policies import retry
 from warmloop.policies.delivery import defers
 from warmloop.policies.diagnosis import Purpose
+from warmloop.policies.probe import COMPACTION_BETA
 from warmloop.runtime import tracing
 from warmloop.runtime.billing import bill_for
-from warmloop.runtime.endpoint import RequestError
+from warmloop.runtime.endpoint import AFFINITY_HEADER, RequestError
 from warmloop.runtime.rendering import render
 from warmloop.runtime.run import Run
 from warmloop.runtime.stream import StreamReader
@@ -28,9 +29,6 @@ from warmloop.tools import connector
 log = get_logger(__name__)
 T = TypeVar("T")
 
-# LiteLLM sends all requests with one value of this to one backend, and so to one cache.
-_AFFINITY_HEADER = "x-litellm-session-id"
-_COMPACTION_BETA = "compact-2026-01-12"
 _DIAGNOSTICS = "diagnostics"
 
 
@@ -75,7 +73,7 @@ def next_request(
     body = rendering.body(fields, ttl, offered=offered, aside=aside, resend=refresh, prefix_only=prefix_only)
     return Request(
         b"".join((memoryview(body)[:-1], diagnostics, b"}")) if diagnostics else body,
-        {_AFFINITY_HEADER: quote(run.conversation.id), **headers(run, betas(run))},
+        {AFFINITY_HEADER: quote(run.conversation.id), **headers(run, betas(run))},
         rendering.tokens,
         "summary" if aside else "prefix" if prefix_only else "refresh" if refresh else "turn",
         diagnostics,
@@ -96,7 +94,7 @@ def betas(run: Run) -> list[str]:
     needed = [
         *run.settings.betas,
         session.endpoint.deferral_beta if prefix and defers(prefix.delivery) else None,
-        _COMPACTION_BETA if prefix and "context_management" in prefix.settings else None,
+        COMPACTION_BETA if prefix and "context_management" in prefix.settings else None,
         connector.BETA if run.settings.connectors else None,
     ]
     return [beta for beta in needed if beta and f"beta:{beta}" not in run.lost]

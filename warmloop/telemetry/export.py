@@ -33,6 +33,8 @@ def exporting() -> Iterator[None]:
             thread.start()
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
+        if any(thread.is_alive() for thread in threads):
+            log.warning("The collector did not answer in %g s, so some telemetry is lost.", FLUSH_SECONDS)
 
 
 def _install_providers() -> list[Callable[[], object]]:

@@ -1,7 +1,5 @@
 """The figure, as plain data for Plotly. It reads markup in its labels, so no query or tool name goes into one."""
 
-from collections import Counter
-
 from warmloop.conversation.encoding import Json
 from warmloop.telemetry.report.ledger import Ledger, Request, dollars
 
@@ -41,7 +39,11 @@ def figure(ledger: Ledger) -> Json:
                 "showgrid": False,
                 **({"tickvals": list(range(1, count + 1))} if count <= 30 else {}),
             },
-            "yaxis": {"title": {"text": "Input tokens"}, "domain": [0, split - 0.02], "fixedrange": True},
+            "yaxis": {
+                "title": {"text": "Input tokens", "standoff": 16},
+                "domain": [0, split - 0.02],
+                "fixedrange": True,
+            },
             "yaxis2": {
                 "domain": [min(split, 0.99), 1],
                 "type": "category",
@@ -73,15 +75,14 @@ def _caption(request: Request) -> str:
 
 def _marks(ledger: Ledger, kind: str) -> Json:
     symbol, colour = _MARKS[kind]
-    count = len(ledger.requests)
-    places = Counter(min(moment.request, count) for moment in ledger.moments if moment.kind == kind)
+    places = sorted({moment.request for moment in ledger.moments if moment.kind == kind})
     return {
         "type": "scatter",
         "mode": "markers",
         "name": kind,
         "showlegend": False,
         "yaxis": "y2",
-        "x": list(places),
+        "x": places,
         "y": [kind.capitalize()] * len(places),
         "customdata": [_caption(ledger.requests[number - 1]) for number in places],
         "hovertemplate": "%{y} at request %{x}: %{customdata}<extra></extra>",

@@ -1,7 +1,7 @@
 """One pass over a log, which yields what every report needs: its requests, its searches and what happened between."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from warmloop.conversation.encoding import estimate_tokens
@@ -104,8 +104,16 @@ def read_ledger(conversation: Conversation) -> Ledger:
         if isinstance(entry, Prefix | Reply | Answer | Preload):
             shown = state.loaded.values() if isinstance(entry, Prefix) else entry.found
             ledger.sizes |= {each.tool: estimate_tokens(each.definition) for each in shown}
-    ledger.moments.sort(key=lambda moment: moment.request)
+    ledger.moments = sorted((_past_probes(ledger, each) for each in ledger.moments), key=lambda each: each.request)
     return ledger
+
+
+def _past_probes(ledger: Ledger, moment: Moment) -> Moment:
+    """A probe holds nothing of the conversation, and what came after the last request has none to show in."""
+    number, requests = moment.request, ledger.requests
+    while number < len(requests) and requests[number - 1].kind == "probe":
+        number += 1
+    return replace(moment, request=min(number, len(requests)))
 
 
 def _add_request(ledger: Ledger, entry: Reply | SideRequest, state: State) -> None:
