@@ -32,7 +32,7 @@ def test_one_break_in_a_long_busy_conversation_changes_nothing():
 
 
 def test_absences_count_against_an_hour():
-    rhythm = after([600, 5_000, 5_000, 5_000], ttl="1h")
+    rhythm = after([600, *[5_000] * 4], ttl="1h")
     assert better_ttl(rhythm, rhythm.at + 10, rhythm.tokens, PRICES) == "5m"
 
 

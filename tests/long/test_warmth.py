@@ -57,9 +57,9 @@ async def test_breaks_move_a_conversation_to_an_hour_when_its_cache_has_lapsed_a
 
 
 async def test_a_conversation_goes_back_to_five_minutes_without_losing_its_cache(api, agent):
-    ttls = await chat(api, agent(), [0, 10, 600, *[10] * 14], tokens=4_000)
-    down = ttls.index("5m", 3)
-    assert ttls[2] == "1h"
+    ttls = await chat(api, agent(), [0, 600, *[10] * 22], tokens=4_000)
+    down = ttls.index("5m", 2)
+    assert ttls[1] == "1h"
     assert was_read(turns(api)[down]) == size(turns(api)[down - 1])
 
 

@@ -15,7 +15,7 @@ from warmloop.policies.models import Prices
 LIFETIMES: dict[Ttl, int] = {"5m": 300, "1h": 3600}
 
 _MEMORY_TOKENS = 300_000  # about two contexts, so that a change of habit shows within a few compactions
-_MARGIN_TO_MOVE_UP = 1.25  # going back and forth pays for each move up
+_MARGIN_TO_MOVE_UP, _MARGIN_TO_MOVE_DOWN = 1.5, 2  # each trip down and up again costs a lapse or two
 _REFRESH_AHEAD = 60  # seconds, for the request to get there
 
 
@@ -79,9 +79,10 @@ def better_ttl(
     at_stake = size if is_long else size - warm_prefix
     saving = seen.breaks * at_stake * (prices.cache_write_5m - prices.cache_read)
     premium = (seen.written + seen.absences * at_stake) * (prices.cache_write_1h - prices.cache_write_5m)
-    if not is_long:
-        premium = premium * _MARGIN_TO_MOVE_UP + warm_prefix * (prices.cache_write_1h - prices.cache_read)
-    return "1h" if saving > max(premium, 0) else "5m"
+    if is_long:
+        return "1h" if saving * _MARGIN_TO_MOVE_DOWN > premium else "5m"
+    moving = warm_prefix * (prices.cache_write_1h - prices.cache_read)
+    return "1h" if saving > max(premium * _MARGIN_TO_MOVE_UP + moving, 0) else "5m"
 
 
 def refresh_time(rhythm: Rhythm, refreshes: int, prices: Prices, *, warm_prefix: int = 0) -> float | None:
