@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 from warmloop import Tool
 from warmloop.conversation.entries import SideRequest, StepDown
 from warmloop.testing import Say, Use
@@ -53,7 +55,9 @@ def turns(api, result):
 
 
 def mixed_catalog(dataset):
-    return [
-        Tool(row["name"], row["description"], row["input_schema"], lambda arguments: "ok", server=row["server"])
-        for row in dataset("catalogs/mixed-850")
-    ]
+    """853 real tools, or where the data sets are absent, `None`, for the task's own."""
+    try:
+        rows = dataset("catalogs/mixed-850")
+    except pytest.skip.Exception:
+        return None
+    return [Tool(row["name"], row["description"], row["input_schema"], str, server=row["server"]) for row in rows]

@@ -96,10 +96,7 @@ async def client(proxy):
 
 @pytest.fixture
 def task(dataset):
-    try:
-        return Task(mixed_catalog(dataset))
-    except pytest.skip.Exception:
-        return Task()
+    return Task(mixed_catalog(dataset))
 
 
 def answered(proxy):

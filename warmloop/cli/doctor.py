@@ -60,6 +60,6 @@ def _table(checkup: Checkup) -> Table:
     table.add_row(
         "cost of this check",
         "unknown" if checkup.cost is None else f"${checkup.cost:.4f}",
-        f"{checkup.requests} requests" + ("" if tokens is None else f", {tokens:,} input tokens"),
+        f"{checkup.billed_requests} billed requests" + ("" if tokens is None else f", {tokens:,} input tokens"),
     )
     return table

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from warmloop.conversation.blocks import SERVER_SEARCH, THINKING, is_server_search
+from warmloop.conversation.blocks import SERVER_SEARCH, THINKING, is_server_search, text_of
 from warmloop.conversation.encoding import Json, estimate_tokens
 from warmloop.conversation.entries import Answer, Entry, Options, Prefix, Preload, Repair, Reply, Summary
 from warmloop.conversation.usage import Bill, Usage
@@ -26,6 +26,8 @@ class Step:
     after: Bill
     schema_tokens: int
     """Our estimate of the definitions that were found between them."""
+    text_tokens: int = 0
+    """And of the text that was added beside them."""
 
     @property
     def growth(self) -> int:
@@ -34,16 +36,18 @@ class Step:
 
 def step_to(reply: Reply, earlier: Sequence[Entry]) -> Step | None:
     """The step from the last reply in a log to the next one, if their counts can be compared."""
-    schema_tokens = 0
+    schema_tokens = text_tokens = 0
     for entry in reversed(earlier):
         match entry:
             case Reply():
                 comparable = all(is_one_pass(each) and _total(each.bill) for each in (entry, reply))
-                return Step(entry.bill, reply.bill, schema_tokens) if comparable else None
+                return Step(entry.bill, reply.bill, schema_tokens, text_tokens) if comparable else None
             case Prefix() | Summary() | Repair() | Options():
                 return None
         if isinstance(entry, Preload) or (isinstance(entry, Answer) and not entry.is_error):
             schema_tokens += sum(estimate_tokens(found.definition) for found in entry.found)
+        if isinstance(entry, Answer):
+            text_tokens += estimate_tokens(text_of(entry.shown or entry.content))
     return None
 
 
@@ -58,9 +62,9 @@ def blanked(step: Step) -> Literal["surely", "perhaps"] | None:
         return None
     if 0 <= step.growth < step.schema_tokens / 4:
         return "surely"
-    scale = min(_total(step.before) / max(step.before.estimated_tokens, 1), 1)
-    halfway = step.after.estimated_tokens - step.before.estimated_tokens - step.schema_tokens / 2
-    return "perhaps" if step.growth < scale * halfway else None
+    scale = min(_total(step.before) / (step.before.estimated_tokens + _HIDDEN_PROMPT), 1.5)
+    halfway = (step.before.usage.output_tokens or 0) + scale * (step.text_tokens + step.schema_tokens) / 2
+    return "perhaps" if step.growth < halfway else None
 
 
 def catalog_loaded(reply: Reply, catalog_tokens: int) -> bool:
@@ -107,17 +111,21 @@ def miscounted(usage: Usage, counted: int, estimate: int) -> str | None:
 class CacheRecord:
     """How an endpoint's cache has fared lately, in requests that should have hit it."""
 
-    discovery_misses: int = 0
-    """In a row."""
-    holds_otherwise: bool = False
-    is_erratic: bool = False
-    """It has missed with no discovery too, as when one alias is spread over several backends."""
+    hits: int = 0
+    misses: int = 0
+    """With no discovery before them. Many of these mean that one alias is spread over several backends."""
+    discovery_hits: int = 0
+    streak: int = 0
+    """Discoveries in a row that missed, while nothing else did."""
+    held_meanwhile: bool = False
     silences: int = 0
     """Requests in a row that reported neither a read nor a write."""
 
     @property
     def breaks_at_discoveries(self) -> bool:
-        return self.discovery_misses >= 2 and self.holds_otherwise and not self.is_erratic
+        # Any cache evicts now and then, so a good past calls for a longer streak.
+        needed = min(2 + self.discovery_hits // 2, 8)
+        return self.streak >= needed and self.held_meanwhile and self.hits >= 4 * self.misses
 
     @property
     def is_off(self) -> bool:
@@ -131,9 +139,13 @@ class CacheRecord:
         record = replace(self, silences=self.silences + 1 if cache.cause == "caching_off" else 0)
         # Servers that cache by themselves keep whole pages only.
         is_hit = (cache.read_tokens or 0) >= 0.75 * cache.expected_tokens
+        if step.schema_tokens and not is_hit:
+            return replace(record, streak=self.streak + 1)
         if step.schema_tokens:
-            return replace(record, discovery_misses=0 if is_hit else self.discovery_misses + 1)
-        return replace(record, holds_otherwise=True) if is_hit else replace(record, is_erratic=True)
+            return replace(record, discovery_hits=self.discovery_hits + 1, streak=0, held_meanwhile=False)
+        if is_hit:
+            return replace(record, hits=self.hits + 1, held_meanwhile=self.streak > 0)
+        return replace(record, misses=self.misses + 1, streak=0, held_meanwhile=False)
 
 
 def _total(bill: Bill) -> int:

@@ -28,6 +28,7 @@ _UNSUPPORTED = re.compile(r"not (supported|permitted|available)|only supported|u
 _TOO_LONG = re.compile(
     r"(prompt|input) is too long|exceed_context_size|context.length|context.?window|available context size"
 )
+_MEDIA = re.compile(r"\b(images?|documents?|pdf|media_type|base64|source|messages\.\d+\.content)\b")
 _REFUSED_TOOL = re.compile(r"tools\.(\d+)\.(?:custom\.)?(?:input_schema|name|description|input_examples)\b")
 _LONGEST_EVIDENCE = 400
 
@@ -43,6 +44,10 @@ def is_too_long(failure: Failure) -> bool:
 def is_stale_thinking(failure: Failure) -> bool:
     words = _words(failure)
     return is_refusal(failure) and "thinking" in words and bool(re.search("signature|be modified", words))
+
+
+def is_about_media(failure: Failure) -> bool:
+    return is_refusal(failure) and bool(_MEDIA.search(_words(failure)))
 
 
 def refused_tool(failure: Failure) -> int | None:

@@ -9,7 +9,7 @@ from warmloop.conversation.usage import Usage
 
 _NAME = re.compile(r"claude-(?:[a-z]+-\d(?:[-.]\d(?!\d))?|\d(?:[-.]\d)?-[a-z]+)(?!\d)")
 _SAFE_WINDOW = 200_000
-_SAFE_MINIMUM = 4_096
+SAFE_MINIMUM = 4_096
 _MINIMUMS = {
     "claude-opus-4-8": 1_024,
     "claude-opus-4-7": 2_048,
@@ -53,7 +53,7 @@ TYPICAL_PRICES = Prices(input=1, output=5, cache_read=0.1, cache_write_5m=1.25, 
 class Model:
     name: str
     window: int = _SAFE_WINDOW
-    cache_minimum: int = _SAFE_MINIMUM
+    cache_minimum: int = SAFE_MINIMUM
     """The fewest tokens that the API will cache."""
     version: tuple[int, int] | None = None
     """`None` for a name that doesn't say which Claude it is."""
@@ -75,7 +75,7 @@ def model_named(name: str, prices: Prices | None = None) -> Model:
     if match := _NAME.search(name.lower()):
         plain = match[0].replace(".", "-")
         major, minor, *_ = *map(int, re.findall(r"\d", plain)), 0
-        minimum = _MINIMUMS.get(plain, 512 if major >= 5 else _SAFE_MINIMUM)
+        minimum = _MINIMUMS.get(plain, 512 if major >= 5 else SAFE_MINIMUM)
         model = _with_listing(Model(plain, cache_minimum=minimum, version=(major, minor)))
     return replace(model, tiers=((0, prices),)) if prices else model
 

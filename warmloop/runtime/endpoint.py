@@ -1,8 +1,10 @@
 """One attempt at one request. The SDK does auth, routing and framing; the body goes as the bytes that we made."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import anthropic
@@ -22,6 +24,8 @@ AFFINITY_HEADER = "x-litellm-session-id"
 _MEGABYTE = 1_000_000
 _LONGEST_MESSAGE = 2_000
 
+_sending = ContextVar("warmloop_sending", default=False)
+
 
 class RequestError(ModelError):
     def __init__(self, failure: Failure) -> None:
@@ -31,6 +35,9 @@ class RequestError(ModelError):
 
 class Endpoint:
     def __init__(self, client: Client, connectors: Sequence[Connector] = ()) -> None:
+        if client.base_url.scheme not in ("http", "https") or not client.base_url.host:
+            raise ConfigError("the client's base URL (ANTHROPIC_BASE_URL) must start with https:// or http://")
+        logging.getLogger("anthropic._base_client").addFilter(_is_not_our_body)
         self.url = str(client.base_url)
         self.public_url = str(client.base_url.copy_with(userinfo=b"", query=None))
         self.is_anthropic = client.base_url.host == "api.anthropic.com"
@@ -74,12 +81,19 @@ class Endpoint:
         return {**payload, "cast_to": object, "options": {"headers": headers, "max_retries": 0}}
 
 
+def _is_not_our_body(record: logging.LogRecord) -> bool:
+    """At DEBUG, the SDK logs each request's body, with its prompts and a connector's token."""
+    return not (_sending.get() and str(record.msg).startswith("Request options"))
+
+
 @contextmanager
 def _as_request_error(connectors: Sequence[Connector]) -> Iterator[None]:
+    token = _sending.set(True)
     try:
         yield
     except anthropic.APIStatusError as error:
-        raise RequestError(_failure(error, connectors)) from error
+        # The SDK's own error may quote a connector's token.
+        raise RequestError(_failure(error, connectors)) from (None if connectors else error)
     except anthropic.APIConnectionError as error:
         what = "timed out" if isinstance(error, anthropic.APITimeoutError) else "failed"
         raise RequestError(Failure(f"the connection to {error.request.url.host} {what}")) from error
@@ -89,6 +103,14 @@ def _as_request_error(connectors: Sequence[Connector]) -> Iterator[None]:
         if "authentication" not in str(error):
             raise
         raise ConfigError("no API key: set ANTHROPIC_API_KEY, or give the agent a client with one") from error
+    except Exception as error:
+        # A cloud client looks for its credentials only now, through the platform's own library.
+        is_theirs = type(error).__module__.startswith(("botocore", "google.auth"))
+        if not (is_theirs or "credentials" in str(error)):
+            raise
+        raise ConfigError(f"the client can't sign in: {error}") from error
+    finally:
+        _sending.reset(token)
 
 
 def _failure(error: anthropic.APIStatusError, connectors: Sequence[Connector]) -> Failure:

@@ -1,27 +1,23 @@
 """One turn: bring the log up to date with the agent, send the request that it renders, and log the reply.
 
-A refusal is met with the smallest change that could cure it. Giving up a feature is tried on a copy of the log,
-and becomes part of the conversation only if the endpoint then answers.
+Giving up a feature is tried on a copy of the log, and joins the conversation only if the endpoint then answers.
 """
 
-import json
-
-from warmloop.conversation.blocks import THINKING, text_block
+from warmloop.conversation.blocks import text_block
 from warmloop.conversation.encoding import Json, plain_copy
-from warmloop.conversation.entries import Delivery, Note, Options, Prompt, Repair, Reply, SideRequest, Ttl
+from warmloop.conversation.entries import Delivery, Note, Options, Prompt, Reply, SideRequest, Ttl
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.events import Retrying
-from warmloop.policies import evidence, fallback
-from warmloop.policies.delivery import LADDER, SERVER_DELIVERIES, Feature, defers, possible
+from warmloop.policies import evidence
+from warmloop.policies.delivery import SERVER_DELIVERIES, Feature, possible
 from warmloop.policies.fallback import Inquiry
-from warmloop.policies.retry import Failure
 from warmloop.runtime import detection, discovery, warmth
-from warmloop.runtime.compaction import compact_if_due, compact_now
+from warmloop.runtime.compaction import compact_if_due
 from warmloop.runtime.endpoint import RequestError
-from warmloop.runtime.model import Request, betas, next_request, send
+from warmloop.runtime.model import Request, next_request, send
 from warmloop.runtime.offer import Offer, offer_for
-from warmloop.runtime.prefix import may_step_down, note_loss, settle_prefix, wanted_delivery
-from warmloop.runtime.rendering import render
+from warmloop.runtime.prefix import note_loss, settle_prefix, wanted_delivery
+from warmloop.runtime.refusals import cure
 from warmloop.runtime.run import Run
 
 
@@ -42,7 +38,7 @@ async def take_turn(run: Run) -> None:
                 message, bill, unfinished = await send(attempt, request, show=True, on_start=on_start)
         except RequestError as error:
             first_refusal = first_refusal or error
-            if await _cure(run, attempt, inquiry, request, offer, error.failure):
+            if await cure(run, attempt, inquiry, request, offer, error.failure):
                 run.emit(Retrying(error.failure.message, 0.0))
                 continue
             # When every guess has failed too, the first refusal was never about a feature.
@@ -137,77 +133,3 @@ def _require_prices(run: Run) -> None:
         raise ConfigError(
             f"max_cost needs the prices of {model.name!r}, which are unknown; give `prices` or `real_model`"
         )
-
-
-async def _cure(
-    run: Run, attempt: Run, inquiry: Inquiry, request: Request, offer: Offer | None, failure: Failure
-) -> bool:
-    """Change something in answer to a refusal. Returns whether there is any point in asking again."""
-    if fallback.is_stale_thinking(failure) and _has_fresh_thinking(attempt):
-        await run.append(Repair(fallback.evidence(failure)))
-        return True
-    if (index := fallback.refused_tool(failure)) is not None and await _set_aside(run, request, index, failure):
-        return True
-    if offer and failure.status == 413:
-        run.session.knowledge.refused_catalog_bytes.set(offer.size, run.settings.clock())
-        return True
-    if fallback.is_too_long(failure):
-        # A gateway that has begun to ignore deferral fills the window with the catalog.
-        if offer and not run.session.endpoint.is_anthropic and await detection.is_broken(run, Feature.DEFERRAL):
-            return True
-        return run.settings.compaction is not None and await compact_now(run, overflowed=True)
-    in_use = _features_in_use(attempt)
-    if inquiry.pursue(failure, in_use, may_step_down(run.settings)):
-        return True
-    for feature in _untried(attempt, in_use, failure):
-        if await detection.is_broken(run, feature):
-            return True
-    return False
-
-
-def _untried(run: Run, in_use: list[str], failure: Failure) -> list[str]:
-    """Features that could be behind a failure, but that only a probe may test."""
-    if fallback.is_crash(failure) and not run.session.endpoint.is_anthropic:
-        has_references = Feature.DEFERRAL in in_use and render(run.conversation).referenced
-        return [Feature.DEFERRAL] if has_references else []
-    if fallback.is_opaque(failure) and not may_step_down(run.settings):
-        return [feature for feature in reversed(LADDER) if feature in in_use]
-    return []
-
-
-def _has_fresh_thinking(run: Run) -> bool:
-    fresh = (item.speech for item in run.state.context[run.state.stale :])
-    return any(block["type"] in THINKING for each in fresh if isinstance(each, Reply) for block in each.blocks)
-
-
-async def _set_aside(run: Run, request: Request, index: int, failure: Failure) -> bool:
-    session, state = run.session, run.state
-    name = "".join(tool.get("name", "") for tool in json.loads(request.body).get("tools", [])[index : index + 1])
-    shown = state.known.get(name)
-    tool_id = shown.tool if shown else tool.id if (tool := session.catalog.get(name)) else None
-    if tool_id is None or tool_id in state.set_aside or (not shown and tool_id in session.set_aside):
-        return False
-    session.put_aside(tool_id, fallback.evidence(failure))
-    if shown:
-        await run.append(Repair(fallback.evidence(failure), (tool_id,)))
-    return True
-
-
-def _features_in_use(run: Run) -> list[str]:
-    """What an endpoint might have objected to in the request, likeliest first."""
-    prefix, options = run.state.prefix, run.state.options
-    assert prefix
-    assert options
-    has_references = bool(render(run.conversation).referenced)
-    in_use: dict[str, object] = {
-        Feature.SERVER_SEARCH: prefix.delivery in SERVER_DELIVERIES,
-        Feature.DEFERRAL: defers(prefix.delivery) and has_references,
-        Feature.SERVER_COMPACTION: "context_management" in prefix.settings,
-        Feature.STRUCTURED_OUTPUT: run.output and "format" in options.fields.get("output_config", {}),
-        Feature.STRICT: any(tool.get("strict") for tool in prefix.tools),
-        **{f"beta:{beta}": beta in run.settings.betas for beta in betas(run)},
-        Feature.ONE_HOUR_TTL: options.ttl == "1h",
-        Feature.CACHE_MARKERS: options.ttl,
-    }
-    features = [feature for feature, is_used in in_use.items() if is_used]
-    return [*features, Feature.DEFERRAL] if defers(prefix.delivery) and not has_references else features

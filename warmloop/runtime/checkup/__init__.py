@@ -10,7 +10,6 @@ from warmloop.policies.delivery import Feature, possible
 from warmloop.runtime import detection
 from warmloop.runtime.checkup import assumptions, features
 from warmloop.runtime.checkup.exam import Check, Exam
-from warmloop.runtime.endpoint import AFFINITY_HEADER
 from warmloop.runtime.run import Run
 from warmloop.runtime.session import open_session
 from warmloop.runtime.settings import Settings
@@ -33,7 +32,7 @@ class Checkup:
     """What an agent with a large catalog settles on here."""
     why: str | None
     """The evidence, if that is a step down."""
-    requests: int
+    billed_requests: int
     usage: Usage
     cost: float | None
 
@@ -46,7 +45,6 @@ async def check_up(settings: Settings[Any], timeout: float) -> Checkup:
         exam = Exam(run, timeout)
         await exam.begin()
         await detection.look_ahead(run, wanted)
-        run.headers = {AFFINITY_HEADER: run.conversation.id}
         checks = [await exam.take(check) for check in features.CHECKS]
         assumed = [await exam.take(check) for check in assumptions.CHECKS]
     failed = (check for check in (*checks, *assumed) if check.holds is False and check.name in _LEARNED_LATER)

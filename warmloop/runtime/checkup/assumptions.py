@@ -16,10 +16,11 @@ _FOUND = tool("found", defer_loading=True)
 async def cache_minimum(exam: Exam) -> Verdict:
     """With no tools, whose hidden prompt would lift it over a higher minimum."""
     exam.needs("cache_reads")
-    prompt = {"system": exam.cacheable(), "messages": [GREETING]}
+    minimum = exam.run.session.model.cache_minimum
+    prompt = {"system": exam.cacheable(tokens=minimum), "messages": [GREETING]}
     await exam.ask(prompt)
     read = await exam.cache_read(prompt)
-    return read > 0, f"taken to be {exam.run.session.model.cache_minimum:,} tokens; a prompt just over read {read:,}"
+    return read > 0, f"taken to be {minimum:,} tokens; a prompt just over read {read:,}"
 
 
 async def discovery_keeps_cache(exam: Exam) -> Verdict:

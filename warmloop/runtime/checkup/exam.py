@@ -12,9 +12,11 @@ from warmloop.conversation.errors import ModelError
 from warmloop.conversation.usage import Usage
 from warmloop.policies import fallback
 from warmloop.policies.delivery import Feature
+from warmloop.policies.models import SAFE_MINIMUM
 from warmloop.policies.probe import control, filler
 from warmloop.policies.retry import Failure
 from warmloop.runtime import probe
+from warmloop.runtime.endpoint import AFFINITY_HEADER
 from warmloop.runtime.model import Response
 from warmloop.runtime.run import Run
 
@@ -44,7 +46,7 @@ class Exam:
     timeout: float
     baseline: Usage = field(default_factory=Usage)
     """Of a request with no feature in it."""
-    _results: dict[str, bool | None] = field(default_factory=dict)
+    results: dict[str, bool | None] = field(default_factory=dict)
 
     async def begin(self) -> None:
         """An outage or a bad key is an error, and not a table of missing features."""
@@ -58,18 +60,19 @@ class Exam:
         self.baseline = outcome.bill.usage
 
     async def take(self, question: Question) -> Check:
-        """A check is named after the function that asks it."""
+        """A check is named after the function that asks it. Its requests share a backend, as a conversation's do."""
+        self.run.headers = {AFFINITY_HEADER: uuid.uuid4().hex}
         try:
             holds, detail = await question(self)
         except RefusedError as error:
             holds, detail = False, str(error)
         except UndecidedError as error:
             holds, detail = None, str(error)
-        self._results[question.__name__] = holds
+        self.results[question.__name__] = holds
         return Check(question.__name__, holds, detail)
 
     def needs(self, *names: str) -> None:
-        if missing := [name for name in names if not self._results[name]]:
+        if missing := [name for name in names if not self.results[name]]:
             raise UndecidedError(f"needs {' and '.join(missing)}")
 
     async def ask(self, prompt: Json, feature: Feature | None = None) -> Response:
@@ -91,10 +94,10 @@ class Exam:
             raise UndecidedError("responses don't say what was read from the cache")
         return tokens
 
-    def cacheable(self, ttl: Ttl = "5m") -> list[Json]:
-        """A marked system prompt that nothing has cached before, just long enough for this model."""
-        text = f"{uuid.uuid4().hex} {filler(self.run.session.model.cache_minimum)}"
-        return [marked(text_block(text), ttl)]
+    def cacheable(self, ttl: Ttl = "5m", tokens: int | None = None) -> list[Json]:
+        """A marked system prompt that nothing has cached before, and that is surely long enough."""
+        shortest = self.run.session.model.cache_minimum if self.results.get("cache_minimum") else SAFE_MINIMUM
+        return [marked(text_block(f"{uuid.uuid4().hex} {filler(tokens or shortest)}"), ttl)]
 
 
 def marked(block: Json, ttl: Ttl = "5m") -> Json:

@@ -6,6 +6,7 @@ from warmloop.policies.delivery import Feature
 from warmloop.runtime.checkup.exam import Exam, Question, Verdict
 
 _TOKENS = 600
+_SMALL_TOOL = probe.tool("small", defer_loading=True)
 _BIG_TOOL = probe.tool("found", _TOKENS, defer_loading=True)
 
 
@@ -18,13 +19,15 @@ async def usage_fields(exam: Exam) -> Verdict:
 
 
 async def deferral(exam: Exam) -> Verdict:
-    tokens = await exam.input_tokens(probe.control() | {"tools": [probe.tool("find"), _BIG_TOOL]}, Feature.DEFERRAL)
-    added = tokens - (exam.baseline.total_input_tokens or 0)
-    return added < _TOKENS / 2, f"a deferred tool of {_TOKENS} tokens added {added:,}"
+    small, big = [
+        await exam.input_tokens(probe.control() | {"tools": [probe.tool("find"), tool]}, Feature.DEFERRAL)
+        for tool in (_SMALL_TOOL, _BIG_TOOL)
+    ]
+    return big - small < _TOKENS / 2, f"a deferred tool of {_TOKENS} tokens added {big - small:,}"
 
 
 async def references(exam: Exam) -> Verdict:
-    tools = [probe.tool("find"), probe.tool("small", defer_loading=True), _BIG_TOOL]
+    tools = [probe.tool("find"), _SMALL_TOOL, _BIG_TOOL]
     small, big = [
         await exam.input_tokens({"tools": tools, "messages": [probe.GREETING, *probe.search(name)]}, Feature.DEFERRAL)
         for name in ("small", "found")
@@ -34,6 +37,8 @@ async def references(exam: Exam) -> Verdict:
 
 async def server_search(exam: Exam) -> Verdict:
     """A model can't be made to search, so this replays a search. A gateway that fakes the tool drops those."""
+    if exam.results["deferral"] is False:
+        return False, "needs deferral"
     search_tool = probe.using(Feature.SERVER_SEARCH)["tools"][0]
     prompt = {"tools": [search_tool, _BIG_TOOL], "messages": [probe.GREETING]}
     before = await exam.input_tokens(prompt, Feature.SERVER_SEARCH)
