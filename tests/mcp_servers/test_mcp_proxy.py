@@ -16,7 +16,7 @@ from mcp.types import ToolListChangedNotification
 WARMLOOP = str(Path(sys.executable).with_name("warmloop"))
 COUNT = {"type": "object", "properties": {"since<": {"type": "integer"}}, "required": ["since<"]}
 TOOLS = [
-    {"name": "reply", "description": "Answer a letter", "annotations": {"readOnlyHint": True}},
+    {"name": "reply", "description": "Answer a letter \ud83d", "annotations": {"readOnlyHint": True}},
     {"name": "count", "description": "Count the sheep", "inputSchema": COUNT},
     {"name": "wipe", "description": "Erase the disk"},
     {"name": "broken", "inputSchema": "{"},

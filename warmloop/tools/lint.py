@@ -41,7 +41,7 @@ def findings(tool: Tool) -> Iterator[Finding]:
     subjects = _subjects(tool.name)
     if not fields.description(tool).strip():
         yield finding("no-description", "only its name and arguments can be searched")
-    elif len(subjects | _subjects(fields.description(tool))) < max(len(subjects) + 1, 2):
+    elif _subjects(fields.description(tool)) <= subjects:
         yield finding("vague-description", "its description adds nothing to its name; use the words that a user would")
     if not tool.server and not subjects:
         yield finding("no-namespace", "it has no server, and its name doesn't say what it acts on")

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Self
 import anyio
 from anyio.abc import TaskGroup
 
-from warmloop.conversation.encoding import Json, to_bytes
+from warmloop.conversation.encoding import Json, plain_copy
 from warmloop.conversation.errors import ConfigError
 from warmloop.tools.tool import Content, ToolError
 
@@ -216,10 +216,7 @@ class _Script:
             self._unanswered += 1
             try:
                 value = await self._call(name, arguments)
-                answer.value, answer.error = (
-                    json.loads(to_bytes(value)),
-                    None,
-                )  # Monty takes only valid Unicode
+                answer.value, answer.error = plain_copy(value), None  # Monty takes only valid Unicode
             except ToolError as error:
                 answer.error = str(error).encode(errors="replace").decode()
             self._unanswered -= 1

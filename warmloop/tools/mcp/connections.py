@@ -37,20 +37,17 @@ class Connections:
 
     async def ready(self, *, everything: bool = False, context: object = None) -> None:
         """Wait, to a deadline, for the tools of the `always_load` servers, or of all."""
-        async with anyio.create_task_group() as tasks:
-            for upstream in self._unlisted():
-                if everything:
-                    # Its own timeout then comes first, and leaves the cause in `failures`.
-                    tasks.start_soon(upstream.listed, upstream.server.connect_timeout + PATIENCE_SECONDS, context)
-                elif upstream.server.always_load:
-                    tasks.start_soon(upstream.listed, PATIENCE_SECONDS, context)
+        await _listed([each for each in self._upstreams if everything or each.server.always_load], context, everything)
 
     async def settled(self, *, context: object = None) -> None:
         """Wait briefly for the servers that have no tool list yet."""
-        if unlisted := self._unlisted():
-            async with anyio.create_task_group() as tasks:
-                for upstream in unlisted:
-                    tasks.start_soon(upstream.listed, PATIENCE_SECONDS, context)
+        await _listed(self._upstreams, context, to_the_end=False)
 
-    def _unlisted(self) -> list[Upstream]:
-        return [upstream for upstream in self._upstreams if not upstream.is_listed]
+
+async def _listed(upstreams: list[Upstream], context: object, to_the_end: bool) -> None:
+    if unlisted := [upstream for upstream in upstreams if not upstream.is_listed]:
+        async with anyio.create_task_group() as tasks:
+            for upstream in unlisted:
+                # A server's own timeout then comes first, and leaves the cause in `failures`.
+                longer = upstream.server.connect_timeout if to_the_end else 0
+                tasks.start_soon(upstream.listed, PATIENCE_SECONDS + longer, context)

@@ -17,12 +17,15 @@ from pydantic import ValidationError
 
 from warmloop.conversation.encoding import Json, estimate_tokens, plain_copy, to_text
 from warmloop.policies.permissions import Permissions
+from warmloop.telemetry.logs import get_logger
 from warmloop.tools import lookup
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.mcp.connections import Connections
 from warmloop.tools.mcp.results import ServerResult
 from warmloop.tools.tool import Tool, ToolError
 from warmloop.tools.wire import InvalidArgumentsError, WireTool
+
+log = get_logger(__name__)
 
 FIND, CALL = "find_tools", "call_tool"
 
@@ -36,6 +39,7 @@ class Proxy:
         about = f"{lookup.SEARCH_TOOLS['description']} There are tools for:\n{lookup.directory(catalog, permissions)}"
         self._search = WireTool(FIND, about, lookup.SEARCH_TOOLS["input_schema"])
         self._introduced: set[str | None] = set()
+        self._set_aside: set[str] = set()
         self._listed: dict[str, Tool] = {}
         self._notices = InMemorySubscriptionBus()
 
@@ -86,7 +90,7 @@ class Proxy:
         catalog, permissions = self._catalog, self._permissions
         await self._connections.settled()
         scores, missed = await anyio.to_thread.run_sync(
-            lookup.find, catalog, permissions, arguments, _is_usable, abandon_on_cancel=True
+            lookup.find, catalog, permissions, arguments, self._is_usable, abandon_on_cancel=True
         )
         hits = list(scores)
         found = [hits[index] for index in lookup.affordable([estimate_tokens(tool.wire.definition) for tool in hits])]
@@ -107,7 +111,7 @@ class Proxy:
         if not self._catalog.get(name):
             await self._connections.settled()
         tool = self._catalog.get(name)
-        if not tool or self._permissions.denies(tool) or not _is_usable(tool):
+        if not tool or self._permissions.denies(tool) or not self._is_usable(tool):
             raise ToolError(f"No tool named {name[:200]!r} is available. Use {FIND} for the tool that you need.")
         try:
             arguments = tool.wire.check(arguments)
@@ -129,16 +133,18 @@ class Proxy:
         """Add these tools, follow the servers' changes to the others, and say whether the list is different."""
         before = self._listed
         current = map(self._catalog.get, [*before, *(tool.id for tool in found)])
-        self._listed = {tool.id: tool for tool in current if tool and _is_usable(tool)}
+        self._listed = {tool.id: tool for tool in current if tool and self._is_usable(tool)}
         return self._listed != before
 
-
-def _is_usable(tool: Tool) -> bool:
-    return tool.flaw is None
+    def _is_usable(self, tool: Tool) -> bool:
+        if tool.flaw and tool.id not in self._set_aside:
+            self._set_aside.add(tool.id)
+            log.warning("Set aside the tool %r: %s", tool.id, tool.flaw)
+        return not tool.flaw
 
 
 def _described(definition: Json, read_only: bool) -> types.Tool:
-    return types.Tool(**definition, annotations=types.ToolAnnotations(read_only_hint=read_only))
+    return types.Tool(**plain_copy(definition), annotations=types.ToolAnnotations(read_only_hint=read_only))
 
 
 def _content(block: Json) -> Json:

@@ -1,6 +1,5 @@
 """One live connection, through the SDK. A fault leaves as a `ServerError` or `ToolError`, with no secret."""
 
-import json
 import os
 import sys
 from collections.abc import AsyncIterator
@@ -18,7 +17,7 @@ from mcp.shared.exceptions import ConnectionClosedError
 from mcp.types import METHOD_NOT_FOUND, Implementation, ToolListChangedNotification
 from pydantic import ValidationError
 
-from warmloop.conversation.encoding import Json, to_bytes, to_text
+from warmloop.conversation.encoding import Json, plain_copy, to_text
 from warmloop.telemetry import spans
 from warmloop.tools.mcp.channel import (
     Channel,
@@ -170,7 +169,7 @@ class Session:
         with exchange() as seen, spans.muted():
             try:
                 # A lone surrogate would break the transport for every other call too.
-                await self._client.call_tool(name, json.loads(to_bytes(arguments)))
+                await self._client.call_tool(name, plain_copy(arguments))
             except MCPError as error:
                 if seen.never_ran and self.channel.closed.is_set():
                     return None
