@@ -174,6 +174,10 @@ class Postgres:
         options = f"-h 127.0.0.1 -p {self.port} -k {self.folder}"
         self._control("start", "--log", self.folder / "log", "-o", options)
 
+    @property
+    def pid(self):
+        return int((self.folder / "data" / "postmaster.pid").read_text().split()[0])
+
     def crash(self):
         self._control("stop", "--mode=immediate")
 

@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
 from fastapi.routing import APIRoute
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-from starlette.types import Message, Receive
+from starlette.types import Message, Receive, Scope
 
 from warmloop.conversation.encoding import to_bytes
 from warmloop.worker import conversations, shapes
@@ -125,11 +125,9 @@ async def send_message(
 ) -> shapes.Accepted:
     """Queue a run. The first message creates its conversation."""
     content = message.model_dump(exclude_none=True)["content"]
+    # Every attempt descends from this request's span. Where this worker records none, the caller's will do.
     propagator, carrier = TraceContextTextMapPropagator(), dict[str, str]()
-    parent = None if trace.get_current_span().is_recording() else propagator.extract(request.headers)
-    # Every attempt descends from this span, so a run has one trace even if its caller brought none.
-    with trace.get_tracer("warmloop").start_as_current_span("send runs", parent, trace.SpanKind.PRODUCER):
-        propagator.inject(carrier)
+    propagator.inject(carrier, None if trace.get_current_span().is_recording() else propagator.extract(request.headers))
     submission = Submission(caller, name, content, idempotency_key, carrier)
     run_id = await backend.database.write(backend.runs.submit, submission)
     backend.runs.engine.wake()
@@ -244,6 +242,10 @@ def _problem(status: int, cause: str, headers: dict[str, str] | None = None) -> 
     return Response(to_bytes({"detail": cause}), status, headers, "application/json")
 
 
+def _is_probe(scope: Scope) -> bool:
+    return scope["path"].removeprefix(scope.get("root_path", "")) in ("/healthz", "/readyz", "/metrics")
+
+
 def create_app(lifespan: Any) -> FastAPI:
     app = FastAPI(
         title="warmloop worker",
@@ -251,6 +253,8 @@ def create_app(lifespan: Any) -> FastAPI:
         openapi_url=None,
         lifespan=lifespan,
         redirect_slashes=False,
+        # FastAPI's own log records would quote bodies and exceptions.
+        telemetry={"logs": False, "operation_spans": False, "exclude": _is_probe},
         exception_handlers={RequestValidationError: _explain, UnavailableError: _unavailable},
         generate_unique_id_function=lambda route: route.name,
     )

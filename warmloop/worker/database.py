@@ -8,6 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import anyio
 import anyio.to_thread
+import psycopg
 import sqlalchemy as sa
 
 from warmloop.conversation.errors import ConfigError, WarmloopError
@@ -16,9 +17,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 DEFAULT_URL = "sqlite:///warmloop.db"
-CONNECTIONS = 8
-IDLE_TRANSACTION_SECONDS = 5
-"""Postgres ends a transaction left open for this long, so that a frozen worker keeps no lock."""
+_CONNECTIONS = 8
 _PATIENCE_SECONDS = 10
 _POSTGRES = {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 10, "keepalives_interval": 3}
 
@@ -33,28 +32,29 @@ class Database:
     def __init__(self, url: str) -> None:
         self.url = _parse(url)
         self.file = Path(self.url.database or "") if self.url.drivername == "sqlite" else None
-        self.connect_args: dict[str, Any] = {"timeout": _PATIENCE_SECONDS} if self.file else _POSTGRES
         self.pool = sa.create_engine(
             self.url,
-            connect_args=self.connect_args,
-            pool_size=CONNECTIONS + 2,
+            creator=self.connect,
+            pool_size=_CONNECTIONS + 2,
             max_overflow=0,
             pool_timeout=_PATIENCE_SECONDS,
             hide_parameters=True,  # or errors would quote prompts
         )
-        sa.event.listen(self.pool, "connect", self._configure)
-        self._readers = anyio.CapacityLimiter(CONNECTIONS)
+        self._readers = anyio.CapacityLimiter(_CONNECTIONS)
         # SQLite has one writer at a time, and those that meet its lock sleep instead of queueing.
         self._writers = anyio.CapacityLimiter(1) if self.file else self._readers
         self._fast_lane = anyio.CapacityLimiter(1)
 
-    def _configure(self, connection: Any, _: object) -> None:
-        if self.file:
-            connection.execute("PRAGMA synchronous = FULL")
-            connection.execute("PRAGMA secure_delete = ON")
-        else:
-            connection.execute(f"SET idle_in_transaction_session_timeout = '{IDLE_TRANSACTION_SECONDS}s'")
-            connection.commit()
+    def connect(self) -> Any:
+        """A connection of the driver's, for our pool or the engine's."""
+        try:
+            return _connect_sqlite(self.file) if self.file else _connect_postgres(self.url)
+        except (sqlite3.Error, psycopg.Error) as error:
+            raise self._unavailable(error) from error
+
+    def _unavailable(self, error: BaseException | None) -> UnavailableError:
+        cause = str(error).partition("\n")[0]
+        return UnavailableError(f"the database {self.file or self.url.set(query={})} can't be used: {cause}")
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -90,8 +90,7 @@ class Database:
         except sa.exc.DBAPIError as error:
             is_outage = isinstance(error, sa.exc.OperationalError | sa.exc.InterfaceError | sa.exc.InternalError)
             if is_outage or error.connection_invalidated or type(error) is sa.exc.DatabaseError:
-                cause = str(error.orig).partition("\n")[0]
-                raise UnavailableError(f"the database {self.url.set(query={})} can't be used: {cause}") from error
+                raise self._unavailable(error.orig) from error
             raise
 
     async def read(self, query: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -129,6 +128,21 @@ def _parse(text: str) -> sa.URL:
         case "sqlite" if url.database and url.database != ":memory:":
             return sa.URL.create("sqlite", database=str(Path(url.database).expanduser().resolve()))
     raise ConfigError("a database URL is sqlite:///FILE or postgresql://USER:PASSWORD@HOST/NAME")
+
+
+def _connect_sqlite(file: Path) -> sqlite3.Connection:
+    connection = sqlite3.connect(file, timeout=_PATIENCE_SECONDS, check_same_thread=False)
+    connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
+    return connection
+
+
+def _connect_postgres(url: sa.URL) -> psycopg.Connection:
+    _, settings = url.get_dialect()().create_connect_args(url)
+    connection = psycopg.connect(**{**_POSTGRES, **settings})
+    # Or a frozen worker would keep its locks.
+    connection.execute("SET idle_in_transaction_session_timeout = '5s'")
+    connection.commit()
+    return connection
 
 
 def _lock(file: Path) -> sqlite3.Connection:

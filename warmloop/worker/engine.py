@@ -7,6 +7,7 @@ replayed or unpickled, the engine holds no content, and its application version 
 import asyncio
 import contextvars
 import logging
+import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,7 @@ from dbos import DBOS, DBOSClient, DBOSConfig, DBOSPortableJSONSerializer, Enque
 from dbos import error as dbos_errors
 
 from warmloop.conversation.errors import ConfigError
-from warmloop.worker.database import IDLE_TRANSACTION_SECONDS, Database
+from warmloop.worker.database import Database, UnavailableError
 
 _NAME = "warmloop"
 _VERSION = "1"
@@ -53,10 +54,7 @@ class Engine:
         if Engine._launched:
             raise ConfigError("a process can run only one worker at a time")
         _route_logs()
-        with self._database.reaching():
-            DBOS.migrate(self._url)
-            # Registered ahead of the launch, the queue is polled at once and not a second later.
-            self._client.register_queue(_NAME, worker_concurrency=concurrency, polling_interval_sec=_POLL_SECONDS)
+        await anyio.to_thread.run_sync(self._prepare, concurrency)
         context = contextvars.copy_context()
 
         @DBOS.workflow(name=_NAME, max_recovery_attempts=None)
@@ -80,16 +78,32 @@ class Engine:
             await self.stop(0)
             Engine._launched = False
 
+    def _prepare(self, concurrency: int) -> None:
+        with self._database.reaching():
+            DBOS.migrate(self._url)
+            # Registered ahead of the launch, the queue is polled at once and not a second later.
+            self._client.register_queue(_NAME, worker_concurrency=concurrency, polling_interval_sec=_POLL_SECONDS)
+
+    def _connect_patiently(self) -> Any:
+        """Wait out an outage here. The engine's own retries back off to a minute, and would hold up an exit."""
+        while True:
+            try:
+                return self._database.connect()
+            except UnavailableError:
+                if not self.is_taking_jobs:
+                    raise
+            time.sleep(_POLL_SECONDS)
+
     def _config(self) -> DBOSConfig:
+        pooling = {"creator": self._connect_patiently, "pool_pre_ping": True, "pool_size": 4, "max_overflow": 4}
         return {
             "name": _NAME,
             "application_version": _VERSION,
             "executor_id": self.worker_id,
             "system_database_url": self._url,
             "serializer": DBOSPortableJSONSerializer(),
-            "db_engine_kwargs": {"connect_args": self._database.connect_args},
-            "sys_db_pool_size": 4,
-            "sys_db_idle_transaction_timeout_sec": IDLE_TRANSACTION_SECONDS,
+            "db_engine_kwargs": pooling,
+            "sys_db_idle_transaction_timeout_sec": 0,  # our connections come with their own
             "max_executor_threads": 32,
             "use_listen_notify": False,
             "notification_listener_polling_interval_sec": _POLL_SECONDS,

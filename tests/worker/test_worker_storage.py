@@ -1,0 +1,122 @@
+"""Databases of every schema version, and writes that must be refused or may be repeated."""
+
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from worker_kit import query, until
+
+from warmloop import ConfigError, WarmloopError
+from warmloop.cli import main
+from warmloop.worker import journal, schema, stored_conversations
+from warmloop.worker.database import Database, UnavailableError
+from warmloop.worker.runs import Runs
+
+SAMPLES = Path(__file__).with_name("samples")
+sqlite_only = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+
+
+def restore(version, file):
+    with closing(sqlite3.connect(file)) as connection:
+        connection.executescript((SAMPLES / f"schema-{version}.sql").read_text())
+
+
+def layout(file):
+    with closing(sqlite3.connect(file)) as connection:
+        return sorted(connection.execute("SELECT name, sql FROM sqlite_master WHERE tbl_name LIKE 'warmloop%'"))
+
+
+@sqlite_only
+@pytest.mark.parametrize("version", range(1, schema.VERSION + 1))
+async def test_the_runs_in_a_stored_sample_go_on(version, served, tmp_path, shop, api, database):
+    """Each sample is a dump of a worker's file after a kill, with a run in each state."""
+    restore(version, tmp_path / "warmloop.db")
+    api.expect = {"rewrites": None}
+    with closing(Database(f"sqlite:///{tmp_path}/new.db")) as new, new.transaction() as connection:
+        schema.create(connection)
+
+    async with served() as client:
+
+        async def endings(name):
+            listed = (await client.get(f"/v1/conversations/{name}")).json()["runs"]
+            return [await client.ending(run["id"]) for run in listed]
+
+        assert [run["text"] for run in await endings("done")] == ["You said: hello"]
+        assert [run["text"] for run in await endings("killed")] == ["fetch done", "You said: next"]
+        await client.decide(*await endings("waiting"), True)
+        assert [run["text"] for run in await endings("waiting")] == ["wire done"]
+    assert layout(tmp_path / "warmloop.db") == layout(tmp_path / "new.db"), "a changed schema needs a new version"
+
+
+async def test_a_write_whose_answer_was_lost_is_made_once_and_a_fault_strands_no_run(
+    served, shop, monkeypatch, database
+):
+    write, end, lost, faults = Database.write, Runs.end, [], [RuntimeError()]
+
+    async def lose_an_answer(self, change, *arguments):
+        result = await write(self, change, *arguments)
+        if change is journal.append and not lost:
+            lost.append(result)
+            raise UnavailableError("the connection broke after the commit")
+        return result
+
+    def fail_once(*arguments):
+        if faults:
+            raise faults.pop()
+        return end(*arguments)
+
+    monkeypatch.setattr(Database, "write", lose_an_answer)
+    monkeypatch.setattr(Runs, "end", fail_once)
+    async with served() as client:
+        run = await client.ending(await client.say("c", "charge"))
+        assert len((await client.get("/v1/conversations/c")).json()["messages"]) == 2
+    assert lost
+    assert (run["text"], run["attempts"], shop.tools) == ("charge done", 2, ["charge"])
+
+
+async def test_an_attempt_that_has_been_replaced_starts_no_tool(served, shop, database, monkeypatch):
+    monkeypatch.setattr("warmloop.worker.watch._POLL_SECONDS", 3600)  # so that only the refused write stops it
+    shop.hold("fetch")
+    async with served() as client:
+        await client.say("c", "fetch charge")
+        await until(lambda: query(database, "SELECT 1 FROM warmloop_events WHERE name = 'call_started'"))
+        query(database, "UPDATE warmloop_runs SET job = 'of another worker'")
+        before = query(database, "SELECT * FROM warmloop_entries")
+        shop.release("fetch")
+        await until(lambda: not query(database, "SELECT 1 FROM dbos.workflow_status WHERE status = 'PENDING'"))
+    assert query(database, "SELECT * FROM warmloop_entries") == before
+    assert shop.tools == ["fetch"]
+
+
+def test_a_database_that_cannot_be_read_is_named(tmp_path):
+    restore(1, tmp_path / "later.db")
+    query(f"sqlite:///{tmp_path}/later.db", "UPDATE warmloop_version SET version = 99")
+    (tmp_path / "empty.db").touch()
+    (tmp_path / "text.db").write_text("This is no database. " * 20)
+    causes = {
+        "later": "schema version 99",
+        "empty": "no worker has used",
+        "text": "not a database",
+        "no": "there is no",
+    }
+    for name, cause in causes.items():
+        with pytest.raises(WarmloopError, match=cause):
+            list(stored_conversations(f"sqlite:///{tmp_path}/{name}.db"))
+    for url in ("warmloop.db", "sqlite://", "sqlite:///:memory:", "mysql://u:swordfish@h/d", "postgresql://u:p@h:x/d"):
+        with pytest.raises(ConfigError, match=r"^a database URL is sqlite:///FILE or \S+$"):
+            list(stored_conversations(url))
+
+
+def test_report_reads_the_database(tmp_path, capsys):
+    restore(1, tmp_path / "warmloop.db")
+    assert main(["report", "--database", f"sqlite:///{tmp_path}/warmloop.db"]) == 0
+    assert "Conversations: 3" in capsys.readouterr().out
+
+
+def test_a_missing_extra_is_named_with_its_install_command():
+    code = "import sys; sys.modules['dbos'] = None; from warmloop.cli import main; sys.exit(main(['serve']))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.strip()) == (2, 'error: this needs the worker extra: pip install ".[worker]"')
