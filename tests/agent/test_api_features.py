@@ -152,7 +152,7 @@ async def test_a_result_that_the_api_refuses_does_not_end_the_conversation(api, 
     api.script = refuse_images(lambda turn: Say("Can't see it") if turn.results else Call("scan", {"id": 1}))
     api.expect = {"rewrites": 1}
     result = await make_agent(tools=[shop.tool("scan", lambda arguments: Content([IMAGE]))]).run("Go")
-    assert (result.text, results()) == ("Can't see it", [("[The API refused the image that was here.]", False)])
+    assert (result.text, results()) == ("Can't see it", [("[The API refused the image here.]", False)])
     assert PNG["data"] in result.conversation.to_json()
 
 
@@ -162,3 +162,30 @@ async def test_a_prompt_that_the_api_refuses_is_an_error_that_the_next_prompt_ge
     with pytest.raises(ModelError, match="Could not process image") as raised:
         await agent.run([IMAGE, "What is this?"])
     assert (await agent.run("Never mind", raised.value.conversation)).text == "Hello"
+
+
+SCRIPT = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "code_execution", "input": {"code": "pay(1)"}}
+EXECUTION = {"type": "code_execution_20260120", "name": "code_execution"}
+
+
+async def test_a_refusal_in_the_middle_of_the_apis_turn_leaves_a_conversation_that_can_go_on(api, make_agent):
+    api.script = [Reply(SCRIPT, stop_reason="pause_turn"), Reply(stop_reason="refusal")]
+    api.expect = {"rewrites": 1}
+    agent = make_agent(api_tools=[EXECUTION])
+    refused = await agent.run("Go")
+    api.script = lambda turn: Say(turn.prompt)
+    assert (refused.status, (await agent.run("Other", refused.conversation)).text) == ("refusal", "Other")
+
+
+async def test_a_script_whose_container_expired_during_an_approval_is_given_up(api, make_agent, shop):
+    caller = {"type": EXECUTION["type"], "tool_id": "srvtoolu_1"}
+    call = {"type": "tool_use", "id": "toolu_1", "name": "pay", "input": {"id": 1}, "caller": caller}
+    api.script = [Reply(SCRIPT, call, container={"id": "container_1", "expires_at": "2027-01-01T00:00:00Z"})]
+    pay = shop.tool("pay", needs_approval=True, allowed_callers=[EXECUTION["type"]])
+    agent = make_agent(tools=[pay], api_tools=[EXECUTION])
+    stopped = await agent.run("Go")
+
+    api.expect = {"rewrites": 1}
+    api.script = lambda turn: Fail(400, message="container: expired") if "container" in turn.body else Say("Paid")
+    result = await agent.run(conversation=stopped.conversation, approvals={"toolu_1": True})
+    assert (result.text, shop.names) == ("Paid", ["pay"])

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import re
 import threading
@@ -68,7 +69,13 @@ async def test_a_sync_handler_that_times_out_is_left_behind_and_races_nothing(ap
 
 @pytest.mark.parametrize(
     ("value", "text"),
-    [(None, "(nothing)"), ("  ", "(nothing)"), ({"é": [1, {2}]}, '{"é":[1,[2]]}'), (0, "0")],
+    [
+        (None, "(nothing)"),
+        ("  ", "(nothing)"),
+        ({"é": [1, {2}]}, '{"é":[1,[2]]}'),
+        (0, "0"),
+        ([KeyError("secret")], '["<KeyError>"]'),
+    ],
 )
 async def test_return_values_become_text(api, make_agent, shop, results, value, text):
     api.script = [Call("give", {"id": 1}), Say("Done")]
@@ -111,7 +118,16 @@ async def test_unambiguous_slips_in_call_tool_are_put_right(api, make_agent, sho
     assert shop.ran == [("get_order", {"id": 1})]
 
 
-@pytest.mark.parametrize("given", [{}, {"name": 3}, {"name": "get_order", "arguments": [1]}, {"name": "call_tool"}])
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"name": 3},
+        {"name": "get_order", "arguments": [1]},
+        {"name": "call_tool"},
+        {"name": "get_order", "arguments": '{"id": NaN}'},
+    ],
+)
 async def test_other_slips_are_shown_the_right_form(api, make_agent, shop, results, given):
     api.script = [Call("call_tool", given), Say("Done")]
     await make_agent(tools=shop.tools, delivery="dispatch").run("Go")
@@ -180,4 +196,28 @@ async def test_arguments_from_a_hook_are_validated(api, make_agent, shop, result
     api.script = [Call("pay", {"id": 1}), Say("Done")]
     await make_agent(tools=[shop.tool("pay")], before_call=lambda call, context: {"id": "x"}).run("Go")
     assert shop.ran == []
-    assert results()[0][0].startswith("Invalid arguments")
+    assert results() == [("The call was not run, because a check on it failed with ValueError.", True)]
+
+
+async def test_a_result_that_a_hook_rewords_is_still_an_error(api, make_agent, shop, results):
+    api.script = [Call("pay", {"id": 1}), Say("Done")]
+    await make_agent(tools=[shop.tool("pay", lambda _: 1 / 0)], after_call=lambda *_: "Redacted").run("Go")
+    assert results() == [("Redacted", True)]
+
+
+async def test_a_tool_that_awaits_a_cancelled_task_has_only_failed(api, make_agent, shop, results):
+    async def leak(arguments):
+        task = asyncio.create_task(asyncio.sleep(60))
+        task.cancel()
+        await task
+
+    api.script = [Reply(Call("leak", {"id": 1}), Call("leak", {"id": 2})), Say("Done")]
+    assert (await make_agent(tools=[shop.tool("leak", leak, read_only=True)]).run("Go")).text == "Done"
+    assert results() == [("The tool failed with RuntimeError.", True)] * 2
+
+
+async def test_a_text_document_is_bounded_like_text(api, make_agent, shop):
+    document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "word " * 9_000}}
+    api.script = [Call("fetch", {"id": 1}), Say("Done")]
+    await make_agent(tools=[shop.tool("fetch", lambda _: Content([document]))], max_result_tokens=500).run("Go")
+    assert api.requests[-1].size < 5_000

@@ -59,3 +59,11 @@ async def test_wrong_arguments_in_a_script_come_back_with_the_schema(api, make_a
     api.script = [Call("run_code", {"code": "await call_tool('get_van', {'van': 1})"}), Say("Done")]
     await make_agent(tools=shop.tools, code=True).run("Go")
     assert '"required":["id"]' in results()[0][0]
+
+
+async def test_no_write_follows_one_that_a_script_left_running(api, make_agent, shop):
+    code = "try:\n    await slow(id=1)\nexcept ToolError:\n    await pay(id=1)"
+    api.script = [Reply(Call("run_code", {"code": code}), Call("pay", {"id": 2})), Say("Done")]
+    tools = [shop.tool("slow", lambda arguments: anyio.sleep(60), timeout=0.01), shop.tool("pay")]
+    await make_agent(tools=tools, code=True).run("Go")
+    assert shop.ran == []

@@ -2,12 +2,13 @@ import asyncio
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import anthropic
 import anyio
 import pytest
 
-from warmloop import Agent, ConfigError, Conversation, ConversationError, ModelError, Tool, events
+from warmloop import Agent, ConfigError, Conversation, ConversationError, ModelError, Tool, WarmloopError, events
 from warmloop.policies import retry
 from warmloop.runtime.rendering import render
 from warmloop.testing import Call, Fail, Reply, Say, Search, Use
@@ -227,7 +228,7 @@ async def test_an_interrupted_call_runs_again_only_if_idempotent(
             await started.wait()
 
     result = await agent.run(conversation=Conversation.from_json(conversation.to_json()))
-    assert (result.text, len(attempts), shop.names) == ("Done", runs, ["get_order"])
+    assert (result.text, len(attempts), shop.names) == ("Done", runs, ["get_order"] * idempotent)
     assert ("paid" if idempotent else "outcome is unknown") in results()[0][0]
 
 
@@ -305,6 +306,8 @@ async def test_a_missing_key_is_named(api, monkeypatch, tmp_path):
         ({"delivery": "lazy"}, "delivery must be one of auto"),
         ({"max_turns": 0}, "max_turns must be above zero"),
         ({"max_retries": -1}, "max_retries can't be below zero"),
+        ({"denied_tools": ["refund, pay"]}, "one name or pattern to a rule"),
+        ({"denied_tools": ["run_code"]}, "rules don't apply"),
         ({"client": "sk-key"}, "async client"),
         ({"extra_body": {"tools": []}}, "can't set 'tools'"),
         ({"allowed_tools": ["mcp__*"]}, "every server"),
@@ -328,3 +331,22 @@ async def test_a_bad_prompt_is_refused_before_anything_is_logged(make_agent, pro
 def test_importing_the_package_imports_no_sdk():
     check = "import sys, warmloop, warmloop.tools; print({'anthropic', 'mcp', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"
+
+
+async def test_a_fault_in_a_listener_is_not_taken_for_the_endpoints(api, make_agent):
+    api.script = [Say("Hello")]
+    with pytest.raises(WarmloopError, match="on_event raised KeyError"):
+        await make_agent().run("Go", on_event=lambda event: {}["oops"])
+    assert len(api.requests) == 1
+
+
+async def test_loosely_made_input_is_sent_as_the_api_takes_it(api, make_agent):
+    api.script = [Say("Hello")]
+    await make_agent().run({"type": "text", "text": "Go", "annotations": None, "meta": {}}, background=None)
+    [block] = api.requests[0].body["messages"][0]["content"]
+    assert block.keys() == {"type", "text", "cache_control"}
+
+
+def test_a_variant_keeps_tools_and_rules_that_were_given_as_generators(shop):
+    agent = replace(Agent(tools=iter(shop.tools), denied_tools=iter(["cancel_*"])), system="Other")
+    assert len(agent.own_tools) == 30

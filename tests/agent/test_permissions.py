@@ -33,7 +33,7 @@ def test_allow_rules(rule, server, name, allowed):
     assert Permissions(allowed=(rule,)).allows(third_party(server, name)) is allowed
 
 
-@pytest.mark.parametrize("rule", ["*", "mcp__*", "mcp__my drive", "mcp__my_drive", "mcp__*__delete_*", "*delete.all"])
+@pytest.mark.parametrize("rule", ["*", "mcp__*", "mcp__my drive", "mcp__my_drive", "mcp__*__delete_*", "delete.all"])
 def test_deny_rules_beat_allow_rules(rule):
     assert Permissions(("mcp__my drive",), (rule,)).denies(third_party("my drive", "delete.all"))
 
@@ -166,3 +166,12 @@ async def test_two_hundred_tenants_share_one_prefix_and_nothing_else(api, make_a
         assert set(re.findall(r"tenant-\d+-", body)) == {request.headers["x-tenant"]}
         assert "hunter2" not in body
     assert sum(request.usage["cache_read_input_tokens"] == 0 for request in turns()) == 1
+
+
+async def test_leaving_out_an_argument_is_no_way_round_an_approval(api, make_agent):
+    @tool(needs_approval=lambda arguments: arguments["amount"] > 100)
+    def refund(amount: int = 500) -> None:
+        pass
+
+    api.script = [Call("refund", {})]
+    assert (await make_agent(tools=[refund]).run("Go")).status == "approval_required"

@@ -80,7 +80,7 @@ def test_counts_in_both_ends_of_a_stream_are_not_added():
     assert read(stream({"type": "x"}, start_usage=start, end_usage=end)).message["usage"] == start
 
 
-@pytest.mark.parametrize("text", ['{"a": ', "[1]", '{"a": NaN}', "[" * 100_000])
+@pytest.mark.parametrize("text", ['{"a": ', "[1]", '{"a": NaN}', '{"a": 1e999}', "[" * 100_000], ids=range(5))
 def test_input_that_is_not_a_json_object_is_marked_unfinished(text):
     call = {"type": "tool_use", "id": "1", "name": "a", "input": {}}
     reader = read(stream(call, {"type": "input_json_delta", "partial_json": text}, stop_reason="tool_use"))

@@ -37,17 +37,18 @@ def is_from_container(call: Json) -> bool:
 
 
 def sendable(blocks: Iterable[Json]) -> tuple[Json, ...]:
-    """The application's blocks without blanks, and without cache markers, since we place all four."""
-    return tuple(
-        {key: value for key, value in block.items() if key != "cache_control"}
-        for block in blocks
-        if not is_blank(block)
-    )
+    """The application's blocks without what the API refuses, and without cache markers, since we place those."""
+
+    def is_sent(block: Json, key: str) -> bool:
+        is_known = block["type"] != "text" or key in ("type", "text", "citations")
+        return is_known and key != "cache_control" and block[key] is not None
+
+    return tuple({key: each[key] for key in each if is_sent(each, key)} for each in blocks if not is_blank(each))
 
 
 def without_media(blocks: Iterable[Json]) -> tuple[Json, ...]:
     return tuple(
-        block if block["type"] == "text" else text_block(f"[The API refused the {block['type']} that was here.]")
+        text_block(block["text"] if block["type"] == "text" else f"[The API refused the {block['type']} here.]")
         for block in blocks
     )
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from typing import Any, TypeAlias
 
 Json: TypeAlias = dict[str, Any]
@@ -31,3 +32,14 @@ def digest(value: object) -> str:
 def plain_copy(value: object) -> Any:
     """A copy as JSON would restore it, which later changes to the original can't reach."""
     return json.loads(to_bytes(value))
+
+
+def from_model(text: str) -> Any:
+    """Parse a model's JSON. NaN and infinity are refused: they slip past comparisons, and can't be sent back."""
+    return json.loads(text, parse_constant=_finite, parse_float=_finite)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a finite number")
+    return number

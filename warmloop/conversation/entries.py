@@ -189,6 +189,8 @@ class Repair:
     """The ids of tools."""
     drops_media: bool = False
     """Whether only text is left of the input since the last reply."""
+    abandons_turn: bool = False
+    """Whether a turn that the API left open is given up, such as a script whose container has expired."""
 
 
 @dataclass(frozen=True, slots=True)

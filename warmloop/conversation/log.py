@@ -76,9 +76,9 @@ class Conversation:
         except (ValueError, RecursionError) as error:
             raise ConversationError(f"the conversation is not valid JSON: {error}") from error
         match document:
-            case {"format": "warmloop.conversation", "version": 1, "id": str(name), "entries": list(entries)}:
+            case {"format": kind, "version": 1, "id": str(name), "entries": list(entries)} if kind == FORMAT:
                 conversation = cls(name)
-            case {"format": "warmloop.conversation", "version": int(version)} if version > VERSION:
+            case {"format": kind, "version": int(version)} if kind == FORMAT and version > VERSION:
                 raise ConversationError(
                     f"the conversation has format version {version}, and this warmloop reads up to {VERSION}"
                 )

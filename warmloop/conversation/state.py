@@ -175,18 +175,8 @@ class State:
         if self.calls or self.prefix is None:
             raise ConversationError("a reply needs a prefix before it, and an answer to every call")
         blocks = reply.blocks
-        unfinished = [reply.message["content"][index] for index in reply.unfinished]
-        for block in blocks:
-            if block["type"] == "tool_use":
-                self.calls[block["id"]] = Call(block, is_whole=block not in unfinished)
-            elif block["type"] in ("server_tool_use", "mcp_tool_use"):
-                self._server_calls[block["id"]] = block
-            elif "tool_use_id" in block:
-                self._server_calls.pop(block["tool_use_id"], None)
-        self._paused = reply.stop_reason == "pause_turn"
-        if blocks and not (self.calls or self._paused):
-            self._server_calls.clear()
-
+        is_turn_lost = self.awaits_server and not blocks
+        self._open_calls(reply, blocks)
         self.reply, self.needs_reply, self.evicted = reply, self._paused, []
         self.context.append(Item(position, reply))
         self._load(reply)
@@ -194,9 +184,28 @@ class State:
             # The API ignores all before its block, but the first message still has to be the user's.
             self.context = [*filter(None, [self.prompt]), self.context[-1]]
             self._start_afresh(position)
+        elif is_turn_lost:
+            self._abandon_server_calls()
+            self._start_afresh(position)
         if reply.stop_reason == "compaction":
             self._resume_after_compaction(position)
         self._release()
+
+    def _open_calls(self, reply: Reply, blocks: list[Json]) -> None:
+        unfinished = [reply.message["content"][index] for index in reply.unfinished]
+        for block in blocks:
+            match block:
+                case {"type": "tool_use", "id": str(call_id), "name": str(), "input": dict()}:
+                    self.calls[call_id] = Call(block, is_whole=block not in unfinished)
+                case {"type": "tool_use"}:
+                    raise ConversationError("a call lacks its id, its name or its input")
+                case {"type": "server_tool_use" | "mcp_tool_use", "id": call_id}:
+                    self._server_calls[call_id] = block
+                case {"tool_use_id": call_id}:
+                    self._server_calls.pop(call_id, None)
+        self._paused = reply.stop_reason == "pause_turn"
+        if blocks and not (self.calls or self._paused):
+            self._server_calls.clear()
 
     def _resume_after_compaction(self, position: int) -> None:
         """The API paused after its summary, so the user's request can follow it word for word."""
@@ -240,6 +249,8 @@ class State:
                 self.set_aside.update(entry.set_aside)
                 if entry.drops_media:
                     self._drop_media()
+                if entry.abandons_turn:
+                    self._abandon_server_calls()
             case Summary():
                 self.context = [Item(position, entry), *self._kept_from(entry.keep_from)]
         self._start_afresh(position)
@@ -250,6 +261,22 @@ class State:
         self.context[start:] = [Item(position, text_only(speech)) for position, speech in self.unanswered]
         if self.prompt:
             self.prompt = next((item for item in self.context if item.position == self.prompt.position), self.prompt)
+
+    def _abandon_server_calls(self) -> None:
+        """Take the open server calls out of the context, and pass off what their scripts called as direct calls."""
+        abandoned, self._server_calls = self._server_calls, {}
+
+        def without_them(speech: Speech) -> Speech:
+            if not isinstance(speech, Reply):
+                return speech
+            content = [
+                {key: value for key, value in block.items() if key != "caller" or value.get("tool_id") not in abandoned}
+                for block in speech.blocks
+                if block.get("id") not in abandoned
+            ]
+            return replace(speech, message={**speech.message, "content": content}, unfinished=())
+
+        self.context = [Item(position, without_them(speech)) for position, speech in self.context]
 
     def _kept_from(self, position: int | None) -> list[Item]:
         positions = [item.position for item in self.context]

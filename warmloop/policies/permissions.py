@@ -39,6 +39,10 @@ class Permissions:
                     f"the allow rule {rule!r} would trust every server, even one added later; "
                     "name each server, as in 'mcp__git__*'"
                 )
+        for rule in self.denied:
+            # A deny rule that matched nothing would fail open.
+            if not rule or rule.endswith("__") or re.search(r"[,()]", rule):
+                raise ConfigError(f"the deny rule {rule!r} can't match a tool; give one name or pattern to a rule")
 
     def denies(self, tool: Subject) -> bool:
         if any(_grants(rule, tool) or _resembles(rule, tool) for rule in self.denied):
@@ -77,7 +81,8 @@ def _grants(rule: str, tool: Subject) -> bool:
 
 
 def _resembles(rule: str, tool: Subject) -> bool:
-    return _matches(rule, tool.id) or _matches(rule, _plain(tool.id))
+    """A deny rule is read as widely as it could have been meant."""
+    return any(_matches(rule, name) for name in (tool.id, _plain(tool.id), tool.name))
 
 
 def _plain(name: str) -> str:

@@ -1,5 +1,6 @@
 """The public face of the runtime. One agent serves many conversations at once, and holds the state of none."""
 
+import inspect
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
@@ -33,7 +34,7 @@ from warmloop.tools.tool import ContextT, Tool
 UserInput: TypeAlias = str | Sequence[Json] | None
 Listener: TypeAlias = Callable[[Event], None]
 
-_running: dict[Conversation, object] = {}
+_running: dict[Conversation, object] = {}  # `setdefault` claims one atomically, from any thread
 
 
 class RunOptions(TypedDict, Generic[ContextT], total=False):
@@ -144,8 +145,10 @@ class Agent(Settings[ContextT]):
         sender, receiver = anyio.create_memory_object_stream[Event | Exception](float("inf"))
         events: EventStream[OutputT] = EventStream(conversation or Conversation(), receiver)
 
+        also = _listener(options)
+
         def listen(event: Event) -> None:
-            if also := options.get("on_event"):
+            if also:
                 also(event)
             sender.send_nowait(event)
 
@@ -153,9 +156,7 @@ class Agent(Settings[ContextT]):
             heard: RunOptions[ContextT] = options | {"on_event": listen}
             with sender:
                 try:
-                    await self._drive(
-                        self._session, prompt, events.conversation, output, options | {"on_event": listen}
-                    )
+                    await self._drive(self._session, prompt, events.conversation, output, heard)
                 except Exception as error:
                     sender.send_nowait(error)
 
@@ -218,7 +219,7 @@ class Agent(Settings[ContextT]):
         output: type[Any] | None,
         options: RunOptions[Any],
     ) -> Result[Any]:
-        prompt = None if given is None else Prompt(_content(given), options.get("background", ""))
+        prompt = None if given is None else Prompt(_content(given), str(options.get("background") or ""))
         async with self._running(session, conversation, options) as run:
             run.output = None if output is None else Output(output)
             result = await drive(run, prompt, options.get("approvals", {}))
@@ -232,6 +233,8 @@ class Agent(Settings[ContextT]):
     ) -> AsyncIterator[Run]:
         if unknown := options.keys() - RunOptions.__annotations__.keys():
             raise TypeError(f"a run takes no argument named {min(unknown)!r}")
+        if not isinstance(conversation, Conversation):
+            raise TypeError(f"conversation must be a Conversation, not {type(conversation).__name__}")
         permissions = self.narrowed(options.get("only_tools"))
         with _claim(conversation):
             async with AsyncExitStack() as stack:
@@ -242,7 +245,7 @@ class Agent(Settings[ContextT]):
                     context=options.get("context"),
                     headers=options.get("extra_headers", {}),
                     store=options.get("store"),
-                    listener=options.get("on_event"),
+                    listener=_listener(options),
                 )
                 stack.push_async_callback(run.save)  # a cancellation may have come between a record and its save
                 yield run
@@ -263,8 +266,26 @@ def _claim(conversation: Conversation) -> Iterator[None]:
         del _running[conversation]
 
 
+def _listener(options: RunOptions[Any]) -> Listener | None:
+    if (on_event := options.get("on_event")) is None:
+        return None
+    if inspect.iscoroutinefunction(on_event):
+        raise TypeError("on_event must be a plain function; to await between events, use `stream`")
+
+    def listen(event: Event) -> None:
+        try:
+            on_event(event)
+        except WarmloopError:
+            raise
+        except Exception as error:
+            # As itself, it could pass for a fault of the stream or the tool that the event is about.
+            raise WarmloopError(f"on_event raised {error!r}") from error
+
+    return listen
+
+
 def _content(given: str | Sequence[Json]) -> tuple[Json, ...]:
-    blocks = [text_block(given)] if isinstance(given, str) else given
+    blocks = [given] if isinstance(given, str | dict) else given
     try:
         content = sendable(plain_copy([text_block(each) if isinstance(each, str) else each for each in blocks]))
     except (TypeError, LookupError, AttributeError) as error:

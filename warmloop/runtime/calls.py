@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import groupby
+from itertools import chain, groupby
+from typing import TypeAlias
 
 from warmloop.conversation.blocks import SERVER_SEARCH, is_from_container, text_block, text_of
 from warmloop.conversation.encoding import Json
@@ -20,7 +21,9 @@ from warmloop.tools import lookup, sandbox
 from warmloop.tools.tool import Tool, ToolError
 from warmloop.tools.wire import InvalidArgumentsError, WireTool
 
-_SEARCH, _CALL, _READ, _CODE = "search_tools", "call_tool", "read_result", "run_code"
+_SEARCH, _CALL, _READ, _CODE = (
+    each["name"] for each in (builtin.SEARCH_TOOLS, builtin.CALL_TOOL, builtin.READ_RESULT, sandbox.DEFINITION)
+)
 _UNKNOWN_OUTCOME = "This call was interrupted, and its outcome is unknown. Check before you repeat it."
 
 
@@ -36,30 +39,33 @@ class _Job:
         return self.tool.read_only if self.tool else self.call.tool != _CODE
 
 
+class _Builtin:
+    """The call is to one of the runtime's own tools, which need no gate."""
+
+
+_Verdict: TypeAlias = Cleared | Waiting | Outcome | _Builtin
+
+
 async def answer_calls(run: Run) -> None:
     """Answer pending calls, as far as the first that awaits approval."""
-    jobs = [await _resolve(run, call) for call in run.state.pending]
-    blocked = may_race = False
-    for batch in _batches(jobs):
-        runnable: list[tuple[_Job, Cleared | None]] = []
-        held_up = blocked
-        for job in batch:
-            verdict = await _admit(run, job, may_race)
-            if isinstance(verdict, Waiting):
-                blocked = True
-            elif held_up:
-                continue  # looked at only so that the user gets every question at once
-            elif isinstance(verdict, Outcome):
-                _finish(run, job, verdict)
-                await run.save()
-            else:
-                runnable.append((job, verdict))
-        if len(runnable) == 1:
-            may_race |= await _perform(run, *runnable[0])
-        elif runnable:
-            async with task_group() as tasks:
-                for job, cleared in runnable:
-                    tasks.start_soon(_perform, run, job, cleared)
+    batches = iter(_batches([await _resolve(run, call) for call in run.state.pending]))
+    may_race = False
+    for batch in batches:
+        admitted = [(job, await _admit(run, job, may_race)) for job in batch]
+        may_race |= await _perform_together(run, [each for each in admitted if not isinstance(each[1], Waiting)])
+        if any(isinstance(verdict, Waiting) for _, verdict in admitted):
+            break
+    for job in chain.from_iterable(batches):
+        await _admit(run, job, may_race)  # only so that the user gets every question at once
+
+
+async def _perform_together(run: Run, admitted: list[tuple[_Job, _Verdict]]) -> bool:
+    if len(admitted) == 1:
+        return await _perform(run, *admitted[0])
+    async with task_group() as tasks:
+        for job, verdict in admitted:
+            tasks.start_soon(_perform, run, job, verdict)
+    return False  # these are read-only
 
 
 def abandon_calls(run: Run) -> None:
@@ -107,26 +113,27 @@ def _unwrap(block: Json) -> tuple[str, Json]:
     return (lookup.unwrap(given) if name == _CALL else None) or (name, given)
 
 
-async def _admit(run: Run, job: _Job, may_race: bool) -> Cleared | Waiting | Outcome | None:
-    """`None` admits a call to one of the runtime's own tools."""
+async def _admit(run: Run, job: _Job, may_race: bool) -> _Verdict:
     if job.refusal:
-        return Outcome(job.call, failure(job.refusal))
+        return Outcome(job.call, failure(job.refusal), may_be_running=job.refusal == _UNKNOWN_OUTCOME)
     if may_race and not job.is_read_only:
-        return Outcome(job.call, failure("This call was not run, because one before it may still be running."))
-    return await gate.clear(run, job.tool, job.call, job.logged) if job.tool else None
+        return Outcome(job.call, failure(gate.MAY_RACE))
+    return await gate.clear(run, job.tool, job.call, job.logged) if job.tool else _Builtin()
 
 
-async def _perform(run: Run, job: _Job, cleared: Cleared | None) -> bool:
-    """Run a call and log its answer. Returns whether it may still be running."""
-    if cleared:
-        outcome = await gate.execute(run, cleared)
+async def _perform(run: Run, job: _Job, verdict: _Verdict) -> bool:
+    """Run a call if it may run, and log its answer. Returns whether it may still be running."""
+    if isinstance(verdict, Outcome):
+        outcome = verdict
+    elif isinstance(verdict, Cleared):
+        outcome = await gate.execute(run, verdict)
     else:
         try:
             arguments = _builtin(job.call.tool).check(job.call.arguments)
             if job.call.tool == _SEARCH:
                 await discovery.search(run, job.call.id, arguments)
                 return False
-            outcome = await _use_builtin(run, job.call, arguments)
+            outcome = await _use_builtin(run, job.call)
         except (ToolError, InvalidArgumentsError) as error:
             outcome = gate.failed(job.call, error, "The call failed")
     _finish(run, job, outcome)
@@ -141,13 +148,13 @@ def _builtin(name: str) -> WireTool:
 
 
 @tracing.tool_call
-async def _use_builtin(run: Run, call: ToolCall, arguments: Json) -> Outcome:
+async def _use_builtin(run: Run, call: ToolCall) -> Outcome:
     if call.tool == _CODE:
-        await run.append(Start(call.id, call.tool, arguments))
+        await run.append(Start(call.id, call.tool, call.arguments))
     run.emit(CallStarted(call))
     if call.tool == _CODE:
-        return Outcome(call, results.as_content(await run_script(run, call.id, arguments["code"])))
-    page = results.read_result(run.state.oversized, arguments, run.settings.max_result_tokens)
+        return await run_script(run, call)
+    page = results.read_result(run.state.oversized, call.arguments, run.settings.max_result_tokens)
     return Outcome(call, results.as_content(page))
 
 

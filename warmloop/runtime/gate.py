@@ -4,6 +4,7 @@ The order is fixed: deny rules, before-hook, validation, allow rules or approval
 tool with its timeout, after-hook. Whatever goes wrong on the way closes the gate.
 """
 
+import asyncio
 import inspect
 from collections.abc import Callable
 from copy import deepcopy
@@ -27,6 +28,8 @@ from warmloop.tools.wire import InvalidArgumentsError
 
 log = get_logger(__name__)
 
+MAY_RACE = "This call was not run, because one before it may still be running."
+
 
 @dataclass(frozen=True, slots=True)
 class Cleared:
@@ -47,7 +50,7 @@ class Outcome:
     content: Content
     exception: Exception | None = None
     value: Any = None
-    """What the tool returned, for a script."""
+    """What the tool returned, whose type tells a script how to read the content."""
     may_be_running: bool = False
 
 
@@ -64,11 +67,7 @@ async def find_tool(run: Run, name: str) -> Tool | None:
 async def clear(run: Run, tool: Tool, call: ToolCall, logged: Call | None) -> Cleared | Waiting | Outcome:
     """Decide whether a call may run. `logged` holds any earlier decision on it."""
     try:
-        arguments = deepcopy(call.arguments)
-        if hook := run.settings.before_call:
-            changed = await _awaited(hook, replace(call, arguments=arguments), run.context)
-            arguments = arguments if changed is None else changed
-        call = replace(call, arguments=plain_copy(tool.wire.check(arguments)))
+        call = replace(call, arguments=await _checked_arguments(run, tool, call))
         if (decision := _earlier_decision(call, logged)) is None and not _needs_approval(run, tool, call):
             return Cleared(tool, call)
         if decision is None and (approve := run.settings.approve):
@@ -85,6 +84,20 @@ async def clear(run: Run, tool: Tool, call: ToolCall, logged: Call | None) -> Cl
     if decision.approved:
         return Cleared(tool, call)
     return Outcome(call, failure(f"The user refused this call. {decision.reason}".strip()))
+
+
+async def _checked_arguments(run: Run, tool: Tool, call: ToolCall) -> Json:
+    arguments = deepcopy(call.arguments)
+    if hook := run.settings.before_call:
+        changed = await _awaited(hook, replace(call, arguments=arguments), run.context)
+        arguments = arguments if changed is None else changed
+    try:
+        checked: Json = plain_copy(tool.wire.check(arguments))
+    except InvalidArgumentsError as error:
+        # The model hears only of faults in what it sent, since a hook may have added a secret.
+        tool.wire.check(call.arguments)
+        raise ValueError(f"before_call returned arguments that don't fit. {error}") from None
+    return checked
 
 
 def decided(call_id: str, verdict: object) -> Decision:
@@ -105,8 +118,12 @@ def _earlier_decision(call: ToolCall, logged: Call | None) -> Decision | None:
 def _needs_approval(run: Run, tool: Tool, call: ToolCall) -> bool:
     if not run.permissions.allows(tool):
         return True
-    asks = tool.needs_approval
-    return bool(asks(deepcopy(call.arguments)) if callable(asks) else asks)
+    if not callable(tool.needs_approval):
+        return tool.needs_approval
+    # Leaving an argument out must not be a way round the question.
+    properties = tool.wire.definition["input_schema"].get("properties", {}).items()
+    defaults = {key: each["default"] for key, each in properties if isinstance(each, dict) and "default" in each}
+    return bool(tool.needs_approval(deepcopy(defaults | call.arguments)))
 
 
 @tracing.tool_call
@@ -118,7 +135,8 @@ async def execute(run: Run, cleared: Cleared) -> Outcome:
     if hook := run.settings.after_call:
         try:
             if (changed := await _awaited(hook, deepcopy(call), outcome.content, run.context)) is not None:
-                return replace(outcome, content=as_content(changed), value=changed)
+                is_error = changed.is_error if isinstance(changed, Content) else outcome.content.is_error
+                return replace(outcome, content=replace(as_content(changed), is_error=is_error), value=changed)
         except Exception as error:
             withheld = failed(call, error, "The call was made, but its result is withheld, as a check on it failed")
             return replace(withheld, may_be_running=outcome.may_be_running)
@@ -132,9 +150,13 @@ async def _invoke(run: Run, tool: Tool, call: ToolCall) -> Outcome:
         with anyio.move_on_after(timeout):
             value = await _call_handler(tool.handler, deepcopy(call.arguments))
             return Outcome(call, as_content(value), value=value)
-    except (Exception, SystemExit) as error:
-        fault = error if isinstance(error, Exception) else RuntimeError(f"the tool called exit({error.code!r})")
-        return failed(call, fault, "The tool failed")
+    except Exception as error:
+        return failed(call, error, "The tool failed")
+    except (SystemExit, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        # A tool that exits, or awaits a task that somebody cancelled, has failed. The run has not.
+        return failed(call, RuntimeError(f"the tool raised {error!r}"), "The tool failed")
     finally:
         running_call.reset(token)
     message = f"The call timed out after {timeout:g} seconds. Its outcome is unknown."

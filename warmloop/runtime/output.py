@@ -1,6 +1,5 @@
 """A typed answer. It is always validated here, whether or not the API constrained it."""
 
-import re
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -11,7 +10,6 @@ from warmloop.tools.arguments import describe_problems
 from warmloop.tools.strict import mark_strict
 
 ATTEMPTS = 3
-_FENCED = re.compile(r"```(?:json)?\s*\n(.*)\n\s*```", re.DOTALL)
 
 
 class Output:
@@ -32,11 +30,18 @@ class Output:
 
     def read(self, text: str) -> str | None:
         """Take the value from the model's answer, or else say what the model should put right."""
-        fenced = None if text.lstrip().startswith(("{", "[", '"')) else _FENCED.search(text)
         try:
-            self.value = self._adapter.validate_json(fenced[1] if fenced else text)
+            self.value = self._adapter.validate_json(_unfenced(text))
         except ValidationError as error:
             self.failures += 1
             problems = describe_problems([(problem["loc"], problem["msg"]) for problem in error.errors()])
-            return f"That answer doesn't fit its schema. {problems}\nGive it again, as JSON alone."
+            return f"That answer doesn't fit its schema:{problems.partition(':')[2]}\nGive it again, as JSON alone."
         return None
+
+
+def _unfenced(text: str) -> str:
+    """A model that is only asked for JSON often puts it in a code block, after a few words."""
+    parts = text.split("```")
+    if len(parts) < 3 or text.lstrip().startswith(("{", "[", '"')):
+        return text
+    return parts[-2].removeprefix("json")

@@ -1,12 +1,12 @@
 """Whatever a tool returns becomes content blocks. The log keeps them whole, and the model sees a bounded part."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 
 from pydantic_core import to_jsonable_python
 
-from warmloop.conversation.blocks import sendable, text_block, text_of
+from warmloop.conversation.blocks import sendable, text_block
 from warmloop.conversation.encoding import BYTES_PER_TOKEN, Json, estimate_tokens, plain_copy, to_text
 from warmloop.conversation.entries import Answer
 from warmloop.tools.tool import Content, ToolError
@@ -19,8 +19,13 @@ def as_content(value: object) -> Content:
     if isinstance(value, Content):
         return Content(sendable(plain_copy(list(value.blocks))), value.is_error)
     if value is not None and not isinstance(value, str):
-        value = to_text(to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=str))
+        value = to_text(to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=_type_only))
     return Content(sendable([text_block(value or "")]))
+
+
+def _type_only(value: object) -> str:
+    """The text of an object that isn't data, such as an exception or a client, may hold secrets."""
+    return f"<{type(value).__name__}>"
 
 
 def failure(message: str) -> Content:
@@ -29,11 +34,20 @@ def failure(message: str) -> Content:
 
 def answer(call_id: str, content: Content, limit: int) -> Answer:
     blocks = tuple(content.blocks)
-    text = text_of(blocks)
+    text = _text(blocks)
     if estimate_tokens(text) <= limit:
         return Answer(call_id, blocks, content.is_error)
-    others = (block for block in blocks if block["type"] != "text")
+    others = (block for block in blocks if not _text([block]))
     return Answer(call_id, blocks, content.is_error, (text_block(_page(call_id, text, 0, limit)), *others))
+
+
+def _text(blocks: Iterable[Json]) -> str:
+    texts = []
+    for block in blocks:
+        match block:
+            case {"type": "text", "text": text} | {"type": "document", "source": {"type": "text", "data": text}}:
+                texts.append(text)
+    return "\n".join(texts)
 
 
 def read_result(oversized: Mapping[str, Answer], arguments: Json, limit: int) -> str:
@@ -41,7 +55,7 @@ def read_result(oversized: Mapping[str, Answer], arguments: Json, limit: int) ->
     if call_id not in oversized:
         known = ", ".join(list(oversized)[-5:]) or "none"
         raise ToolError(f"No result with that id was cut short. Those that were: {known}.")
-    text = text_of(oversized[call_id].content)
+    text = _text(oversized[call_id].content)
     if not 0 <= offset < len(text):
         raise ToolError(f"The offset must be from 0 to {len(text) - 1}.")
     if wanted := arguments.get("find"):

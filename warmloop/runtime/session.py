@@ -19,7 +19,6 @@ from warmloop.tools.catalog import Catalog
 from warmloop.tools.mcp import Connections
 from warmloop.tools.sandbox import CodeLimits, Sandbox
 from warmloop.tools.tool import Tool
-from warmloop.tools.wire import UnusableToolError
 
 log = get_logger(__name__)
 
@@ -45,13 +44,9 @@ class Session:
 
     def definition(self, tool: Tool) -> Json | None:
         """The tool's form on the wire, or `None` if it has been set aside."""
-        if tool.id in self.set_aside:
-            return None
-        try:
-            return tool.wire.definition
-        except UnusableToolError as error:
-            self.put_aside(tool.id, str(error))
-            return None
+        if tool.flaw and tool.id not in self.set_aside:
+            self.put_aside(tool.id, tool.flaw)
+        return None if tool.id in self.set_aside else tool.wire.definition
 
     def usable(self, tools: Iterable[Tool]) -> list[Tool]:
         denies = self.settings.permissions.denies

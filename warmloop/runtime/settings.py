@@ -21,7 +21,6 @@ from warmloop.tools.catalog import Catalog, ToolServer
 from warmloop.tools.connector import Connector
 from warmloop.tools.sandbox import CodeLimits
 from warmloop.tools.tool import Content, ContextT, Tool
-from warmloop.tools.wire import UnusableToolError
 
 T = TypeVar("T")
 MaybeAwaitable: TypeAlias = T | Awaitable[T]
@@ -85,6 +84,10 @@ class Settings(Generic[ContextT]):
     clock: Callable[[], float] = time.time
 
     def __post_init__(self) -> None:
+        if not isinstance(self.tools, Catalog):
+            object.__setattr__(self, "tools", tuple(self.tools))
+        for name in ("allowed_tools", "denied_tools"):
+            object.__setattr__(self, name, read_rules(getattr(self, name)))
         self._check_choice("delivery", ("auto", *get_args(Delivery)))
         self._check_choice("cache_ttl", ("auto", *get_args(Ttl)))
         self._check_numbers()
@@ -117,12 +120,14 @@ class Settings(Generic[ContextT]):
     def _check_tools(self) -> None:
         if taken := [name for name in RESERVED_NAMES if self.catalog.get(name)]:
             raise ConfigError(f"the tool name {taken[0]!r} is one of warmloop's own; rename the tool")
+        if taken := [name for name in RESERVED_NAMES if name in self.denied_tools]:
+            raise ConfigError(f"{taken[0]!r} is one of warmloop's own tools, which rules don't apply to")
         if len({connector.name for connector in self.connectors}) < len(self.connectors):
             raise ConfigError("two connectors have the same name")
         self.narrowed(None)
         for tool in self.own_tools:
-            if tool.pinned:
-                _check_usable(tool)
+            if tool.pinned and tool.flaw:
+                raise ConfigError(f"the tool {tool.id!r} can't be sent to the API: {tool.flaw}")
 
     def _check_choice(self, name: str, choices: Sequence[str]) -> None:
         if (value := getattr(self, name)) not in choices:
@@ -145,7 +150,7 @@ class Settings(Generic[ContextT]):
 
     @cached_property
     def permissions(self) -> Permissions:
-        return Permissions(read_rules(self.allowed_tools), read_rules(self.denied_tools))
+        return Permissions(tuple(self.allowed_tools), tuple(self.denied_tools))
 
     @cached_property
     def own_tools(self) -> list[Tool]:
@@ -155,10 +160,3 @@ class Settings(Generic[ContextT]):
     @cached_property
     def limits(self) -> Limits:
         return Limits(self.max_turns, self.max_cost, self.max_seconds)
-
-
-def _check_usable(tool: Tool) -> None:
-    try:
-        _ = tool.wire
-    except UnusableToolError as error:
-        raise ConfigError(f"the tool {tool.id!r} can't be sent to the API: {error}") from error

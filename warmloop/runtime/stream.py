@@ -1,11 +1,9 @@
 """Rebuilds a response from its events, with every field kept, whether we know it or not."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NoReturn
 
-from warmloop.conversation.encoding import Json
+from warmloop.conversation.encoding import Json, from_model
 from warmloop.conversation.events import Event, TextDelta, ThinkingDelta
 
 CUT_OFF = ("max_tokens", "model_context_window_exceeded", "server_timeout")
@@ -81,17 +79,16 @@ class StreamReader:
             elif text.strip():
                 block[key] = self._parse_input(index, text)
         self.message["content"] = [block for _, block in sorted(self._blocks.items())]
+        ids = [block["id"] for block in self.message["content"] if block["type"] == "tool_use"]
+        if len(set(ids)) < len(ids):
+            raise ValueError("two calls have the same id")
         self.is_complete = True
 
     def _parse_input(self, index: int, text: str) -> Json:
         try:
-            if isinstance(parsed := json.loads(text, parse_constant=_refuse), dict):
+            if isinstance(parsed := from_model(text), dict):
                 return parsed
         except (ValueError, RecursionError):
             pass
         self._broken.add(index)
         return {}
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON, and could never be sent back")
