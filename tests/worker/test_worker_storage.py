@@ -1,5 +1,6 @@
 """Databases of every schema version, and writes that must be refused or may be repeated."""
 
+import asyncio
 import sqlite3
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 from worker_kit import query, until
 
-from warmloop import ConfigError, WarmloopError
+from warmloop import ConfigError, WarmloopError, tool
 from warmloop.cli import main
 from warmloop.worker import journal, schema, stored_conversations
 from warmloop.worker.database import Database, UnavailableError
@@ -89,6 +90,17 @@ async def test_an_attempt_that_has_been_replaced_starts_no_tool(served, shop, da
         await until(lambda: not query(database, "SELECT 1 FROM dbos.workflow_status WHERE status = 'PENDING'"))
     assert query(database, "SELECT * FROM warmloop_entries") == before
     assert shop.tools == ["fetch"]
+
+
+@sqlite_only
+async def test_a_tool_that_raises_a_cancellation_strands_no_run(served, make_agent):
+    @tool
+    async def charge(plan: str, step: int) -> None:
+        """Await something that another task has cancelled."""
+        raise asyncio.CancelledError
+
+    async with served(make_agent(tools=[charge])) as client:
+        assert (await client.ending(await client.say("c", "charge")))["status"] == "completed"
 
 
 def test_a_database_that_cannot_be_read_is_named(tmp_path):

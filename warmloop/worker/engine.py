@@ -64,8 +64,13 @@ class Engine:
             assert DBOS.workflow_id
             self._tasks.add(task)
             task.add_done_callback(self._free_slot)
-            # Outside the workflow's context, where the engine would restrict what tools and hooks may do.
-            await asyncio.create_task(work(DBOS.workflow_id), context=context.copy())
+            try:
+                # Outside the workflow's context, where the engine would restrict what tools and hooks may do.
+                await asyncio.create_task(work(DBOS.workflow_id), context=context.copy())
+            except asyncio.CancelledError:
+                # A cancelled job stays in this worker's name until it dies, so one that a tool cancels must end.
+                if task.cancelling() or not self.is_taking_jobs:
+                    raise
 
         Engine._launched = True
         try:

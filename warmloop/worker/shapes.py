@@ -68,7 +68,7 @@ Block: TypeAlias = Annotated[TextBlock | ImageBlock | DocumentBlock, Field(discr
 
 
 class NewMessage(_Input):
-    content: Text | Annotated[list[Block], Field(min_length=1)]
+    content: Text | Annotated[list[Block], Field(min_length=1, fail_fast=True)]
 
 
 class Approvals(_Input):
