@@ -16,6 +16,7 @@ from endpoint_task import SCRIPT, Task, delivery, losses, mixed_catalog, side_re
 from responses_upstream import prompt_of, responses_upstream
 
 from warmloop import Agent
+from warmloop.runtime.checkup import check_up
 from warmloop.runtime.knowledge import forget_all
 from warmloop.testing import Emulator, Fault, assert_extends
 
@@ -52,16 +53,19 @@ def proxy(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with Emulator(SCRIPT, thinking=True) as claude, responses_upstream() as openai:
-        routes = {
-            "anth": ("anthropic/claude-opus-5", claude.url),
-            "az": ("azure_ai/claude-opus-5", f"{claude.url}/anthropic"),
-            "oai": ("openai/gpt-4.1", openai.url),
-        }
+        routes = [
+            ("anth", "anthropic/claude-opus-5", claude.url),
+            ("az", "azure_ai/claude-opus-5", f"{claude.url}/anthropic"),
+            ("oai", "openai/gpt-4.1", openai.url),
+            ("spread", "anthropic/claude-opus-5", claude.url),
+            ("spread", "azure_ai/claude-opus-5", f"{claude.url}/anthropic"),
+        ]
         config = {
             "model_list": [
                 {"model_name": alias, "litellm_params": {"model": model, "api_base": url, "api_key": "dummy"}}
-                for alias, (model, url) in routes.items()
+                for alias, model, url in routes
             ],
+            "router_settings": {"optional_pre_call_checks": ["session_affinity"]},
             "litellm_settings": {"telemetry": False},
             "general_settings": {"master_key": KEY},
         }
@@ -121,6 +125,21 @@ async def test_server_search_passes_through(proxy, client, task):
     assert (delivery(result), losses(result)) == ("server_bm25", {})
 
 
+async def test_a_conversation_stays_on_one_backend_of_a_spread_alias(proxy, client, task):
+    agent = Agent(tools=task.tools, client=client, model="spread")
+    for number in range(3):
+        proxy.claude.requests.clear()
+        await agent.run(f"Conversation {number}")
+        assert len({request.path for request in answered(proxy)}) == 1
+
+
+async def test_the_doctor_finds_nothing_missing_on_a_route_to_claude(client):
+    checkup = await check_up(Agent(client=client, model="anth"), timeout=60)
+
+    assert [check for check in checkup.features + checkup.assumptions if check.holds is False] == []
+    assert (checkup.model, checkup.delivery) == ("claude-opus-5", "reference")
+
+
 async def test_a_wrapped_refusal_from_foundry_is_read(proxy, client, task):
     proxy.claude.faults.add(Fault.REJECT_SERVER_SEARCH)
     result = await Agent(tools=task.tools, client=client, model="az", delivery="server_bm25").run("Search on Azure")
@@ -143,4 +162,4 @@ async def test_a_route_to_openai_gets_the_dispatcher(proxy, client, task):
     assert all(len(body["tools"]) == 3 for body in sent)
     assert all(prompt_of(later).startswith(prompt_of(earlier)) for earlier, later in pairwise(sent))
     assert first.usage.cache_read_input_tokens > 0
-    assert first.cost is None
+    assert (first.usage.cache_creation_input_tokens, first.cost) == (None, None)

@@ -7,6 +7,7 @@ from endpoint_task import SCRIPT, Task, delivery, losses, turns
 
 from warmloop import ModelError, Tool
 from warmloop.runtime import offer
+from warmloop.runtime.knowledge import knowledge_of
 from warmloop.testing import Call, Fail, Fault, Reply, Say, Search, Use
 
 both_kinds = pytest.mark.parametrize("wanted", ["server_bm25", "server_regex"])
@@ -157,3 +158,17 @@ async def test_the_step_down_can_be_forbidden(api, make_agent, wanted, faults):
     api.faults = faults
     with pytest.raises(ModelError, match=f"'{wanted}' needs server_search, and may not step down: .* answered 400"):
         await make_agent(tools=Task().tools, delivery=wanted, step_down=False).run("Go")
+
+
+async def test_a_loss_learned_elsewhere_waits_for_the_end_of_a_paused_turn(api, make_agent, wanted):
+    def model(turn):
+        knowledge_of(str(agent.client.base_url), agent.model).lose("deferral", "seen elsewhere", api.clock())
+        return [Reply(Search("refund"), stop_reason="pause_turn"), *SCRIPT][turn.step]
+
+    task = Task()
+    agent = make_agent(tools=task.tools, delivery=wanted)
+    api.script, api.expect = model, {"rewrites": 1}
+    result = await agent.run("Go")
+
+    task.assert_done(result)
+    assert list(map(carries_catalog, turns(api, result)))[:3] == [True, True, False]

@@ -50,6 +50,10 @@ def is_about_media(failure: Failure) -> bool:
     return is_refusal(failure) and bool(_MEDIA.search(_words(failure)))
 
 
+def is_about_container(failure: Failure) -> bool:
+    return is_refusal(failure) and "container" in _words(failure)
+
+
 def refused_tool(failure: Failure) -> int | None:
     """The index in `tools` of a definition that the API won't take."""
     match = _REFUSED_TOOL.search(_words(failure)) if is_refusal(failure) else None

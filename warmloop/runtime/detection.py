@@ -70,9 +70,7 @@ async def objection_to(run: Run, step: Step | None) -> str | None:
     """Why a reply must not stand, if the model wrote it without seeing the tools that it had found."""
     if not (step and _defers(run) and (doubt := evidence.blanked(step))) or run.session.endpoint.is_anthropic:
         return None
-    checked, now = run.session.knowledge.references_checked, run.settings.clock()
-    if Feature.DEFERRAL not in run.lost and not checked.get(now) and not await is_broken(run, Feature.DEFERRAL):
-        checked.set(True, now, _UNPROVEN_SECONDS)
+    await _recheck_deferral(run)
     # The probe may have gone to another backend, or been padded by a gateway's own prompt.
     if doubt == "surely" and Feature.DEFERRAL not in run.lost:
         why = f"references are dropped: {step.schema_tokens:,} tokens of them added {step.growth:,} to the prompt"
@@ -80,7 +78,7 @@ async def objection_to(run: Run, step: Step | None) -> str | None:
     return run.lost.get(Feature.DEFERRAL)
 
 
-def learn(run: Run, reply: Reply, step: Step | None, offer: Offer | None) -> None:
+async def learn(run: Run, reply: Reply, step: Step | None, offer: Offer | None) -> None:
     """Take in what a reply shows of the features that its request used."""
     if run.session.endpoint.is_anthropic:
         return
@@ -88,8 +86,11 @@ def learn(run: Run, reply: Reply, step: Step | None, offer: Offer | None) -> Non
     if offer and evidence.demoted_search(reply.message):
         knowledge.lose(Feature.SERVER_SEARCH, "the API's search tool came back as a call for the client", now)
     if offer and evidence.catalog_loaded(reply, round(offer.size / BYTES_PER_TOKEN)):
-        why = f"deferred tools are put in the prompt: a request took {reply.bill.usage.total_input_tokens:,} tokens"
-        knowledge.lose(Feature.DEFERRAL, why, now)
+        await _recheck_deferral(run)
+        # If the probe passes, the cause may be a document that we underestimated. Leaving the catalog out is safe.
+        if Feature.DEFERRAL not in run.lost and may_step_down(run.settings):
+            tokens = reply.bill.usage.total_input_tokens
+            _suspect(run, Feature.SERVER_SEARCH, f"a request with the deferred catalog took {tokens:,} tokens")
     if options and options.ttl == "1h" and evidence.dropped_ttl(reply):
         knowledge.lose(Feature.ONE_HOUR_TTL, "entries marked for an hour were written for five minutes", now)
     if step:
@@ -107,6 +108,12 @@ def _watch_cache(run: Run, step: Step) -> None:
     elif step.after.cache.read_tokens:
         knowledge.regain(Feature.CACHING)
     knowledge.cache.update(record, now)
+
+
+async def _recheck_deferral(run: Run) -> None:
+    checked, now = run.session.knowledge.deferral_rechecked, run.settings.clock()
+    if Feature.DEFERRAL not in run.lost and not checked.get(now) and not await is_broken(run, Feature.DEFERRAL):
+        checked.set(True, now, _UNPROVEN_SECONDS)
 
 
 async def _probe_deferral(run: Run, *, is_first: bool) -> Finding:

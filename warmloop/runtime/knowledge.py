@@ -48,7 +48,7 @@ class Knowledge:
     cache: Expiring[CacheRecord] = field(default_factory=Expiring)
     refused_catalog_bytes: Expiring[int] = field(default_factory=Expiring)
     # Doubts that were looked into and came to nothing, so that the next response doesn't raise them again.
-    references_checked: Expiring[bool] = field(default_factory=Expiring)
+    deferral_rechecked: Expiring[bool] = field(default_factory=Expiring)
     usage_checked: Expiring[bool] = field(default_factory=Expiring)
     _lost: dict[str, Expiring[str]] = field(default_factory=dict)
 

@@ -27,7 +27,7 @@ async def cure(
         return True
     if (index := fallback.refused_tool(failure)) is not None and await _set_aside(run, request, index, failure):
         return True
-    if offer and failure.status == 413:
+    if offer and failure.status == 413 and offer.size > len(request.body) / 2:
         run.session.knowledge.refused_catalog_bytes.set(offer.size, run.settings.clock())
         return True
     if fallback.is_too_long(failure):
@@ -35,14 +35,24 @@ async def cure(
         if offer and not run.session.endpoint.is_anthropic and await detection.is_broken(run, Feature.DEFERRAL):
             return True
         return run.settings.compaction is not None and await compact_now(run, overflowed=True)
-    in_use = _features_in_use(attempt)
-    if fallback.is_about_media(failure) and not fallback.named(failure, in_use) and (carriers := _with_media(run)):
+    names_feature = fallback.named(failure, _features_in_use(attempt))
+    if fallback.is_about_media(failure) and not names_feature and (carriers := _with_media(run)):
         await run.append(Repair(fallback.evidence(failure), drops_media=True))
         # The user has to hear that their own attachment was refused. Their next prompt then gets through.
         return not any(isinstance(carrier, Prompt) for carrier in carriers)
+    is_stuck = run.state.awaits_server and fallback.is_refusal(failure)
+    if not (is_stuck and fallback.is_about_container(failure)) and await _drop_feature(attempt, inquiry, failure):
+        return True
+    if is_stuck:
+        await run.append(Repair(fallback.evidence(failure), abandons_turn=True))
+    return is_stuck
+
+
+async def _drop_feature(run: Run, inquiry: Inquiry, failure: Failure) -> bool:
+    in_use = _features_in_use(run)
     if inquiry.pursue(failure, in_use, may_step_down(run.settings)):
         return True
-    for feature in _untried(attempt, in_use, failure):
+    for feature in _untried(run, in_use, failure):
         if await detection.is_broken(run, feature):
             return True
     return False

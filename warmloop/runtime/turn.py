@@ -9,7 +9,7 @@ from warmloop.conversation.entries import Delivery, Note, Options, Prompt, Reply
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.events import Retrying
 from warmloop.policies import evidence
-from warmloop.policies.delivery import SERVER_DELIVERIES, Feature, possible
+from warmloop.policies.delivery import PART_OF_THE_PREFIX, SERVER_DELIVERIES, Feature, possible
 from warmloop.policies.fallback import Inquiry
 from warmloop.runtime import detection, discovery, warmth
 from warmloop.runtime.compaction import compact_if_due
@@ -29,7 +29,7 @@ async def take_turn(run: Run) -> None:
     first_refusal: RequestError | None = None
     while True:
         attempt = run.trial({**run.suspects, **inquiry.suspects}) if inquiry.suspects else run
-        offer = await prepare(attempt, wanted, may_compact=attempt is run)
+        offer = await prepare(attempt, wanted, may_compact=attempt is run, was_refused=first_refusal is not None)
         if run.settings.limits.reached(run.turns, run.spent, 0):
             return  # a summary or a probe has used up the budget, and the loop will say so
         request = next_request(attempt, offered=offer.beside(attempt) if offer else ())
@@ -66,7 +66,7 @@ async def _accept(run: Run, request: Request, reply: Reply, offer: Offer | None)
         run.emit(Retrying(objection, 0.0))
         return False
     run.turns += 1
-    detection.learn(run, reply, step, offer)
+    await detection.learn(run, reply, step, offer)
     return True
 
 
@@ -78,9 +78,12 @@ async def prepare_prefix(run: Run) -> None:
     await prepare(run, wanted)
 
 
-async def prepare(run: Run, wanted: Delivery, *, may_compact: bool = False) -> Offer | None:
+async def prepare(run: Run, wanted: Delivery, *, may_compact: bool = False, was_refused: bool = False) -> Offer | None:
     """Log all that the next request depends on. Returns the catalog, if the API is to search it."""
     lost, offer = run.lost, None
+    if run.state.mid_turn and not was_refused:
+        # A turn that the API has open needs its thinking, so a loss that was learned elsewhere waits for its end.
+        lost = {name: why for name, why in lost.items() if name in run.state.lost or name not in PART_OF_THE_PREFIX}
     if possible(wanted, lost) in SERVER_DELIVERIES:
         offer = await offer_for(run)
         if objection := offer.objection(run):
