@@ -162,4 +162,4 @@ async def test_a_route_to_openai_gets_the_dispatcher(proxy, client, task):
     assert all(len(body["tools"]) == 3 for body in sent)
     assert all(prompt_of(later).startswith(prompt_of(earlier)) for earlier, later in pairwise(sent))
     assert first.usage.cache_read_input_tokens > 0
-    assert (first.usage.cache_creation_input_tokens, first.cost) == (None, None)
+    assert (first.usage.cache_creation_input_tokens, first.cost) == (0, None)
