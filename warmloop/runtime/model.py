@@ -14,6 +14,7 @@ from warmloop.conversation.entries import SideRequest
 from warmloop.conversation.events import Retrying
 from warmloop.conversation.usage import Bill
 from warmloop.policies import retry
+from warmloop.policies.compaction import SUMMARY_TOKENS
 from warmloop.policies.delivery import defers
 from warmloop.policies.diagnosis import Purpose
 from warmloop.policies.probe import COMPACTION_BETA
@@ -62,6 +63,8 @@ def next_request(
     fields: Json = {**(state.options.fields if state.options else {}), "stream": not refresh}
     if refresh:
         fields["max_tokens"] = 0
+    if aside:
+        fields["max_tokens"] = max(fields.get("max_tokens", 0), SUMMARY_TOKENS)
     if aside and "output_config" in fields:
         fields["output_config"] = {key: value for key, value in fields["output_config"].items() if key != "format"}
     if state.mid_turn and state.reply and (container := state.reply.message.get("container")):
