@@ -1,0 +1,65 @@
+"""The package works when installed as users install it, away from this checkout."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.integration
+
+USES = {
+    "code": "from warmloop.tools.sandbox import Sandbox; Sandbox()",
+    "otlp": "from warmloop.telemetry.export import exporting\nwith exporting(): pass",
+    "semantic": "from warmloop import Catalog; Catalog(semantic=True)",
+    "worker": "from warmloop.worker import Worker",
+}
+
+
+def run(*command, cwd=None, check=True):
+    finished = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+    assert not (check and finished.returncode), finished.stderr
+    return finished
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture
+def use(api, monkeypatch, tmp_path):
+    def use_extra(programs, extra):
+        # Nothing is traced, so any server of ours will do as the place to export to.
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", api.url)
+        return run(programs / "python", "-c", USES[extra], cwd=tmp_path, check=False).stderr
+
+    return use_extra
+
+
+def install(folder, requirement):
+    run(sys.executable, "-m", "venv", folder / "env")
+    run(folder / "env/bin/pip", "install", "--no-compile", requirement)
+    return folder / "env/bin"
+
+
+def test_the_wheel_runs_the_demo_and_names_each_missing_extra(wheel, tmp_path, use):
+    programs = install(tmp_path, wheel)
+    assert "Refunded" in run(programs / "warmloop", "demo", cwd=tmp_path).stdout
+    assert list(tmp_path.glob("env/lib/*/site-packages/warmloop/py.typed"))
+    for extra in USES:
+        assert f'pip install ".[{extra}]"' in use(programs, extra)
+
+
+def test_a_git_url_installs(tmp_path):
+    programs = install(tmp_path, f"git+{ROOT.as_uri()}")
+    assert "Refunded" in run(programs / "warmloop", "demo", cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize("extra", USES)
+def test_each_extra_installs_by_itself(wheel, tmp_path, use, extra):
+    programs = install(tmp_path, f"{wheel}[{extra}]")
+    assert use(programs, extra) == ""
