@@ -1,13 +1,12 @@
 """What a model may ask of a catalog, and what it is told. The agent and the MCP proxy answer alike."""
 
-import json
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from warmloop.conversation.encoding import Json
+from warmloop.conversation.encoding import Json, from_model
 from warmloop.policies.compaction import within_budget
 from warmloop.policies.permissions import Permissions
 from warmloop.tools.catalog import Catalog
@@ -129,7 +128,7 @@ def unwrap(given: Json) -> tuple[str, Json] | None:
     arguments: Any = given.get("arguments", {key: value for key, value in given.items() if key != "name"})
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments or "{}")
+            arguments = from_model(arguments or "{}")
     if "name" not in given and isinstance(arguments, dict) and arguments.keys() == {"name", "arguments"}:
         given, arguments = arguments, arguments["arguments"]
     if isinstance(given.get("name"), str) and isinstance(arguments, dict | None):
