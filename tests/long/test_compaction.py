@@ -228,6 +228,30 @@ async def test_the_api_can_compact_and_every_iteration_is_billed(api, agent, del
     assert conversation.cost == pytest.approx(sum(each.cost for each in api.requests[:-2]))
 
 
+@pytest.mark.parametrize(("system", "prompt"), [(60_000, 2), (2, 60_000)])
+async def test_the_api_is_not_left_compacting_what_cannot_get_shorter(api, agent, system, prompt):
+    api.script = [read("ledger"), read("diary"), Say("Done")]
+    made = agent(system=filler(system), compaction=Compaction(trigger_tokens=50_000, server=True), max_turns=6)
+    result = await made.run(filler(prompt))
+    assert result.text == "Done"
+    assert [each.response["stop_reason"] for each in turns(api)].count("compaction") == 1
+    assert not summaries(api)
+
+
+async def test_when_the_api_writes_no_summary_the_client_does(api, agent):
+    api.script, api.expect = [*[read("ledger", 20_000)] * 3, Call("ledger"), Say("Done")], {"rewrites": 2}
+    api.summary = lambda turn: Say("" if "context_management" in turn.body else "<summary>Read thrice.</summary>")
+    result = await agent(compaction=Compaction(trigger_tokens=50_000, server=True), max_turns=8).run("Go")
+    assert result.text == "Done"
+    assert [each.text for each in logged(result.conversation, Summary)] == ["Read thrice."]
+
+
+async def test_a_summary_has_room_however_short_replies_are_kept(api, agent):
+    api.script, api.summary = [*PAST_THE_TRIGGER, Say("Done")], Say(f"<summary>{filler(1_000)}</summary>")
+    api.expect = {"rewrites": 1}
+    assert logged((await agent(max_tokens=500).run("Go")).conversation, Summary)
+
+
 async def test_an_endpoint_that_cannot_compact_gets_a_summary_from_the_client(api, agent):
     api.script, api.expect = [*[read("ledger", 20_000)] * 3, Say("Done")], {"rewrites": 1}
     api.faults.add(Fault.REJECT_BETAS)

@@ -1,6 +1,8 @@
+import asyncio
 import errno
 import json
 import os
+import threading
 
 import pytest
 
@@ -61,6 +63,21 @@ async def test_a_write_that_fails_leaves_a_readable_file_and_can_be_repeated(pat
     assert notes(path) == [*saved]
     await store.save(conversation)
     assert notes(path) == [*saved, "two"]
+
+
+@pytest.mark.parametrize("saved", [(), ("one",)])
+async def test_a_save_that_follows_a_cancelled_one_writes_each_entry_once(path, monkeypatch, saved):
+    store, writing, go_on = FileStore(path), threading.Event(), threading.Event()
+    conversation = await add(store, *saved)
+    monkeypatch.setattr(os, "fsync", lambda _: (writing.set(), go_on.wait(10)))
+    first = asyncio.create_task(add(store, "two", conversation=conversation))
+    await asyncio.to_thread(writing.wait, 10)
+    first.cancel()
+    second = asyncio.create_task(add(store, "three", conversation=conversation))
+    await asyncio.sleep(0.05)
+    go_on.set()
+    await second
+    assert notes(path) == [*saved, "two", "three"]
 
 
 @pytest.mark.parametrize(

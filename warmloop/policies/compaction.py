@@ -10,6 +10,8 @@ from warmloop.conversation.usage import Usage
 
 DEFAULT_TRIGGER = 150_000
 LOWEST_SERVER_TRIGGER = 50_000
+SUMMARY_TOKENS = 8_000
+"""The room that a summary gets at the least, however short the agent keeps its replies."""
 
 _SAFE_SHARE_OF_WINDOW = 0.75  # leaves room for one more round, and then for the summary
 _EARLY_SHARE_OF_TRIGGER = 1 / 3

@@ -5,14 +5,23 @@ from collections.abc import Iterator, Sequence
 
 from warmloop.conversation.blocks import text_of
 from warmloop.conversation.encoding import BYTES_PER_TOKEN, estimate_tokens, to_bytes
-from warmloop.conversation.entries import Answer, Entry, Prompt, Reply, SideRequest, Summary
+from warmloop.conversation.entries import Answer, Entry, Prompt, Reply, SideRequest, StepDown, Summary
 from warmloop.conversation.state import Item, Round
 from warmloop.conversation.transcript import transcript
-from warmloop.policies.compaction import Compaction, context_tokens, cut, is_worthwhile
+from warmloop.policies.compaction import (
+    LOWEST_SERVER_TRIGGER,
+    SUMMARY_TOKENS,
+    Compaction,
+    context_tokens,
+    cut,
+    is_worthwhile,
+)
+from warmloop.policies.delivery import Feature
 from warmloop.policies.fallback import is_too_long
 from warmloop.runtime import tracing
 from warmloop.runtime.endpoint import RequestError
 from warmloop.runtime.model import Request, headers, next_request, send
+from warmloop.runtime.prefix import settle_prefix
 from warmloop.runtime.rendering import render
 from warmloop.runtime.run import Run
 from warmloop.runtime.warmth import rhythm_of
@@ -41,8 +50,13 @@ async def compact_if_due(run: Run) -> None:
     state, settings, window = run.state, run.settings, run.session.model.window
     assert state.prefix
     policy = settings.compaction
-    if policy is None or state.mid_turn or "context_management" in state.prefix.settings:
+    if policy is None or state.mid_turn:
         return
+    if "context_management" in state.prefix.settings:
+        if not (evidence := _against_the_server(run, policy)):
+            return
+        await run.append(StepDown(Feature.SERVER_COMPACTION.value, evidence))
+        await settle_prefix(run, state.prefix.wanted, run.lost)
     early = _has_lapsed(run) and policy.early_trigger(window, settings.cache_ttl)
     if context_size(run) <= (early or policy.trigger(window)) or run.turns < run.next_summary_turn:
         return
@@ -73,6 +87,16 @@ async def compact_now(run: Run, *, overflowed: bool = False) -> bool:
         if _history_tokens(run, index) < everything / 2:
             index = len(state.context)  # the latest round is itself the trouble
     return _history_tokens(run, index) > 0 and await _compact(run, index, overflowed=overflowed)
+
+
+def _against_the_server(run: Run, policy: Compaction) -> str | None:
+    """The API compacts whenever it is over the trigger, so where that doesn't help, it would do nothing else."""
+    reply = run.state.reply
+    if reply and reply.stop_reason == "compaction" and not reply.blocks:
+        return "the API wrote no summary"
+    trigger = max(policy.trigger(run.session.model.window), LOWEST_SERVER_TRIGGER)
+    staying = render(run.conversation).tokens - _history_tokens(run, len(run.state.context))
+    return None if is_worthwhile(trigger - staying, trigger) else "a summary would free too little of the context"
 
 
 def _has_lapsed(run: Run) -> bool:
@@ -125,7 +149,7 @@ async def _summarise_in_pieces(run: Run, items: Sequence[Item], instruction: str
         text = f"{so_far}<conversation>\n{piece.decode(errors='ignore')}\n</conversation>\n\n{instruction}"
         body = {
             "model": run.settings.model,
-            "max_tokens": run.settings.max_tokens,
+            "max_tokens": max(run.settings.max_tokens, SUMMARY_TOKENS),
             "stream": True,
             "messages": [{"role": "user", "content": text}],
         }

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +51,7 @@ class FileStore:
         self._size = 0
         self._whole_size = 0
         """Without a last line that a crash has torn."""
+        self._writing = threading.Lock()
 
     def load(self) -> Conversation:
         """Read the conversation, or begin one if there is no file."""
@@ -72,15 +74,22 @@ class FileStore:
         saved = self._saved
         if saved and not saved.leads_to(conversation):
             raise ConversationError(f"{self.path} holds another conversation, or another course of this one")
-        lines = conversation.entries_to_json(saved.entries) if saved else [conversation.to_json()]
-        if lines:
-            await anyio.to_thread.run_sync(self._write, "\n".join(lines).encode(), _Saved.of(conversation))
+        start = saved.entries if saved else 0
+        if (lines := conversation.entries_to_json(start)) or not saved:
+            await anyio.to_thread.run_sync(self._write, start, lines, _Saved.of(conversation))
 
-    def _write(self, data: bytes, saved: _Saved) -> None:
-        if (self.path.stat().st_size if self.path.exists() else 0) != self._size:
-            raise ConversationError(f"{self.path} is not as this store last saw it; load it first")
-        self._size = self._whole_size = self._append(b"\n" + data) if self._saved else self._create(data)
-        self._saved = saved
+    def _write(self, start: int, lines: list[str], goal: _Saved) -> None:
+        with self._writing:  # the thread of a save that was cancelled may still be at work
+            saved = self._saved
+            if saved and saved.entries >= goal.entries:
+                return
+            if (self.path.stat().st_size if self.path.exists() else 0) != self._size:
+                raise ConversationError(f"{self.path} is not as this store last saw it; load it first")
+            if saved:
+                size = self._append("\n".join(["", *lines[saved.entries - start :]]).encode())
+            else:
+                size = self._create("\n".join([Conversation(goal.id).to_json(), *lines]).encode())
+            self._saved, self._size, self._whole_size = goal, size, size
 
     def _create(self, data: bytes) -> int:
         target = self.path.resolve()
