@@ -6,10 +6,9 @@ from itertools import islice
 import numpy as np
 
 from warmloop.conversation.errors import ConfigError
-from warmloop.tools.search.bm25 import Scores
 from warmloop.tools.search.embeddings import Embeddings
 from warmloop.tools.search.hits import Hit
-from warmloop.tools.search.keywords import Keywords
+from warmloop.tools.search.keywords import Keywords, Scores
 from warmloop.tools.search.meaning import Meaning
 from warmloop.tools.search.names import Names, without_names
 from warmloop.tools.search.pattern import pattern_scores

@@ -1,30 +1,38 @@
 """Field-weighted BM25. A tool is tokenised once, however often the catalog around it changes."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
 from weakref import WeakKeyDictionary
 
+import bm25s
 import numpy as np
 from numpy.typing import NDArray
 
 from warmloop.tools.search import fields
-from warmloop.tools.search.bm25 import BM25, Scores
 from warmloop.tools.search.query import Query
 from warmloop.tools.search.terms import terms
 from warmloop.tools.tool import Tool
 
-FIELD_WEIGHTS = (8, 4, 2, 1)  # in the order of a document's fields
+Scores = NDArray[np.float32]
+
 NAME_BONUS = 0.3  # for a tool whose whole name is in the query
 SERVER_BONUS = 0.2  # for the tools of the server that has the best match
 ABOUT_WEIGHT = 0.5  # of a match in a server's description or instructions
 RARE = 0.02  # the share of tools that a term can be in and still single one out
 
 
-class _Document(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Document:
     name: tuple[str, ...]
     server: tuple[str, ...]
     description: tuple[str, ...]
     arguments: tuple[str, ...]
+
+    def weighted(self) -> tuple[str, ...]:
+        """BM25 knows no fields, but repeating a field's terms weights it just as BM25F would."""
+        return self.name * 8 + self.server * 4 + self.description * 2 + self.arguments
 
 
 _documents: WeakKeyDictionary[Tool, _Document] = WeakKeyDictionary()
@@ -42,15 +50,40 @@ def _document(tool: Tool) -> _Document:
     return document
 
 
+class _BM25:
+    """bm25s, with a weight for each term of a query."""
+
+    def __init__(self, documents: Iterable[Sequence[str]], k1: float, b: float) -> None:
+        ids: defaultdict[str, int] = defaultdict(count().__next__)
+        # The empty term pads each document, since bm25s divides by their mean length.
+        corpus = [(ids[""], *map(ids.__getitem__, document)) for document in documents]
+        self.ids = dict(ids)
+        self._size = len(corpus)
+        self._index = bm25s.BM25(k1=k1, b=b)
+        # Unlike `index`, this writes no debug line into the host's log.
+        self._index.scores = self._index.build_index_from_ids([*ids.values()], corpus, show_progress=False)
+        self.document_counts: NDArray[np.int64] = np.diff(self._index.scores["indptr"])
+
+    def scores(self, weights: Mapping[str, float]) -> Scores:
+        by_weight = defaultdict(list)
+        for term, weight in weights.items():
+            if term in self.ids:
+                by_weight[weight].append(self.ids[term])
+        scores = np.zeros(self._size, np.float32)
+        for weight, ids in by_weight.items():
+            scores += weight * self._index.get_scores_from_ids(ids)
+        return scores
+
+
 class Keywords:
     """The words of a fixed list of tools. `servers` numbers each tool's server, as an index into `about`."""
 
     def __init__(self, tools: Sequence[Tool], servers: NDArray[np.intp], about: Sequence[str]) -> None:
         self._documents = [_document(tool) for tool in tools]
-        self._tools = BM25(self._documents, FIELD_WEIGHTS, k1=4, b=0.5)
+        self._tools = _BM25(map(_Document.weighted, self._documents), k1=4, b=0.5)
         self._servers = servers
         self._about_terms = [terms(text[: fields.MAX_CHARS]) for text in about]
-        self._about = BM25([[each] for each in self._about_terms], [1], k1=1.5, b=0.75)
+        self._about = _BM25(self._about_terms, k1=1.5, b=0.75)
         self.vocabulary = sorted(self._tools.ids.keys() | self._about.ids.keys())
 
         # Each term's share of its tool's name, by rarity, as three parallel arrays.

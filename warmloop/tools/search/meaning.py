@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmloop.telemetry.logs import get_logger
-from warmloop.tools.search.bm25 import Scores
 from warmloop.tools.search.embeddings import Embeddings
+from warmloop.tools.search.keywords import Scores
 from warmloop.tools.search.minilm import MiniLM
 from warmloop.tools.search.query import without_locations
 from warmloop.tools.tool import Tool
