@@ -3,7 +3,7 @@
 import json
 import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 
@@ -50,13 +50,23 @@ def measure(system: System, workload: Workload, pauses: Sequence[float] = (), fa
     if errors:
         print(f"{system.title} failed {len(errors)}, the first with {json.dumps(errors[0][:300])}", file=sys.stderr)
     api, model, tasks = trial.api, trial.model, len(workload.tasks)
-    return Outcome(
+    outcome = Outcome(
         tasks, tasks - len(errors), api.cost, len(api.requests), model.samples, model.searches, model.summaries
     )
+    print(f"  {outcome}", file=sys.stderr)
+    return outcome
+
+
+def _share_of_best(results: Iterable[tuple[System, Outcome]], floor: float = 0) -> str:
+    """warmloop's bill as a share of the lowest of the peers, among the systems that finished every task."""
+    finished = [(system, outcome.bill - floor) for system, outcome in results if outcome.finished == outcome.tasks]
+    ours = [bill for system, bill in finished if system.is_ours]
+    peers = [bill for system, bill in finished if system.is_peer]
+    return f"{ours[0] / min(peers):.2f}" if ours and peers else ""
 
 
 def separate_tasks(pool: Executor, systems: Sequence[System], workloads: Sequence[Workload]) -> Iterator[str]:
-    systems = [*systems, EVERYTHING, FLOOR]
+    systems = [*systems, FLOOR]
     started = [[pool.submit(measure, system, workload) for system in systems] for workload in workloads]
     for workload, futures in zip(workloads, started, strict=True):
         outcomes = [future.result() for future in futures]
@@ -64,6 +74,8 @@ def separate_tasks(pool: Executor, systems: Sequence[System], workloads: Sequenc
         for system, each in zip(systems, outcomes, strict=True):
             above = f"${each.bill - outcomes[-1].bill:.3f}" if each.finished == each.tasks else ""
             rows.append([system.title, each.cost, above, each.samples, each.requests, each.searches])
+        if share := _share_of_best(zip(systems, outcomes, strict=True), outcomes[-1].bill):
+            rows.append(["warmloop / best peer", "", share, "", "", ""])
         calls = sum(len(exchange.steps) for task in workload.tasks for exchange in task)
         caption = f"{workload.title}: {len(workload.tasks)} tasks, {calls} calls, {len(workload.tools):,} tools:"
         yield table(caption, ["", "Bill", "Above the floor", "Model calls", "Requests", "Searches"], rows)
@@ -74,20 +86,20 @@ def long_conversation(pool: Executor, systems: Sequence[System], workload: Workl
     workload = replace(workload, title="one conversation", tasks=[conversation])
     rng = random.Random(f"human {seed}")
     pauses = [PATTERNS["human"](rng, index) for index in range(len(conversation))]
+    past_the_tools = {"ttl": "1h", "compact_at": DEFAULT_TRIGGER + count_tokens(list(workload.tools))}
     entrants = []
     for system in systems:
-        settings = PEER_SETTINGS if system.is_peer else {"its own": {}}
+        own = {"1 hour, at 150K past the tools": past_the_tools} if system == EVERYTHING else {"its own": {}}
+        settings = PEER_SETTINGS if system.is_peer else own
         entrants += [(name, system.with_options(**options), pauses) for name, options in settings.items()]
-    past_the_tools = DEFAULT_TRIGGER + count_tokens(list(workload.tools))
-    entrants += [
-        ("1 hour, at 150K past the tools", EVERYTHING.with_options(ttl="1h", compact_at=past_the_tools), pauses),
-        ("never lapses, at 150K", FLOOR.with_options(compact_at=DEFAULT_TRIGGER), [0] * len(pauses)),
-    ]
+    entrants.append(("never lapses, at 150K", FLOOR.with_options(compact_at=DEFAULT_TRIGGER), [0] * len(pauses)))
     futures = [pool.submit(measure, system, workload, waits) for _, system, waits in entrants]
-    rows = [
-        [system.title, name, each.cost, each.samples, each.summaries]
-        for (name, system, _), each in zip(entrants, (future.result() for future in futures), strict=True)
-    ]
+    results = [(name, system, future.result()) for (name, system, _), future in zip(entrants, futures, strict=True)]
+    rows = [[system.title, name, each.cost, each.samples, each.summaries] for name, system, each in results]
+    _, *tuned = PEER_SETTINGS
+    for title, left_out in (("default", tuned), ("any of these", [])):
+        if share := _share_of_best((system, each) for name, system, each in results if name not in left_out):
+            rows.append(["warmloop / best peer", title, share, "", ""])
     breaks, absences = sum(300 < pause < 3600 for pause in pauses), sum(pause >= 3600 for pause in pauses)
     caption = (
         f"{len(pauses)} prompts in one conversation, with {breaks} pauses of 5 to 60 minutes and {absences} longer:"

@@ -20,7 +20,7 @@ import psutil
 
 from peers import bills, speed, workloads
 from peers.drivers.serving import MODEL
-from peers.systems import SYSTEMS, System
+from peers.systems import EVERYTHING, SYSTEMS, System
 
 PARTS = ("speed", "tasks", "long", "proxies")
 
@@ -60,24 +60,29 @@ def conditions(systems: Sequence[System]) -> str:
 def sections(options: argparse.Namespace) -> Iterator[str]:
     ours = {"settings": dict(options.set), "settings_file": options.settings and str(options.settings.resolve())}
     chosen = (system for name, system in SYSTEMS.items() if name in options.systems)
-    systems = [system if system.is_peer else system.with_options(**ours) for system in chosen]
+    systems = [system.with_options(**ours) if system.is_ours else system for system in chosen]
+    searchers = [system for system in systems if system != EVERYTHING]
     for system in systems:
         system.install()
     yield conditions(systems)
     if options.set or options.settings:
         yield f"warmloop is not at its defaults: {ours}\n"
     if "speed" in options.parts:
-        yield from speed.tables(systems, list(workloads.catalogs(options.data, options.sizes)))
+        yield "### Speed and memory\n"
+        yield from speed.tables(searchers, list(workloads.catalogs(options.data, options.sizes)))
     if set(options.parts) == {"speed"}:
         return
     task_sets = workloads.task_sets(options.data)
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
         if "tasks" in options.parts:
+            yield "### The bill for separate tasks\n"
             yield from bills.separate_tasks(pool, systems, task_sets)
         if "long" in options.parts:
+            yield "### The bill for a long conversation\n"
             yield bills.long_conversation(pool, systems, task_sets[0], options.seed)
         if "proxies" in options.parts:
-            yield bills.proxies(pool, systems, task_sets[0])
+            yield "### Behind faulty proxies\n"
+            yield bills.proxies(pool, searchers, task_sets[0])
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,5 +1,6 @@
 """CPU, bytes, start-up and memory as the catalog grows. One trial runs at a time, so that none disturbs another."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -46,7 +47,7 @@ def measure(system: System, workload: Workload, repeats: int = MOST_REPEATS) -> 
         trial.api.paced = True
         paced = _repeat(trial, task, min(repeats, 5))
     per_task, per_paced_task = (1000 * median(report.cpu for report in each) for each in (at_once, paced))
-    return Speed(
+    speed = Speed(
         at_once=per_task / len(sizes),
         paced=per_paced_task / len(sizes),
         per_task=per_task,
@@ -55,6 +56,8 @@ def measure(system: System, workload: Workload, repeats: int = MOST_REPEATS) -> 
         first_task=first.cpu_so_far,
         megabytes=at_once[0].megabytes,
     )
+    print(f"  {speed}", file=sys.stderr)
+    return speed
 
 
 def _finish(trial: Trial, task: Task) -> Report:
@@ -76,6 +79,6 @@ def tables(systems: Sequence[System], workloads: Sequence[Workload]) -> Iterator
     for name, caption in CAPTIONS.items():
         columns = [list(map(attrgetter(name), speeds)) for speeds in by_size]
         rows = [[system.title, *map(figure, values)] for system, *values in zip(systems, *columns, strict=True)]
-        if len(systems) > 1 and not systems[0].is_peer:
+        if len(systems) > 1 and systems[0].is_ours:
             rows.append(["Best peer / warmloop", *(f"{min(peers) / ours:.2f}" for ours, *peers in columns)])
         yield table(f"{caption}:", ["", *(workload.title for workload in workloads)], rows)

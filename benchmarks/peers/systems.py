@@ -24,6 +24,10 @@ class System:
         return replace(self, options=self.options | options)
 
     @property
+    def is_ours(self) -> bool:
+        return self.driver == "warmloop_agent"
+
+    @property
     def is_peer(self) -> bool:
         return self.pins is not None
 
@@ -51,12 +55,13 @@ class System:
         return [line.replace("==", " ") for line in lines if line.startswith(named)]
 
 
+EVERYTHING = System("Everything loaded", "sdk_runner", options={"load": "all"})
+FLOOR = System("Floor", "sdk_runner", options={"load": "used"})
 SYSTEMS = {
     "warmloop": System("warmloop", "warmloop_agent"),
     "sdk": System("SDK tool runner", "sdk_runner", "sdk"),
     "pydantic-ai": System("pydantic-ai", "pydantic_agent", "pydantic-ai"),
     "langchain-dispatch": System("LangChain `dispatch`", "langchain_agent", "langchain", {"loading": "dispatch"}),
     "langchain-native": System("LangChain `native`", "langchain_agent", "langchain", {"loading": "native"}),
+    "everything": EVERYTHING,
 }
-EVERYTHING = System("Everything loaded", "sdk_runner", options={"load": "all"})
-FLOOR = System("Floor", "sdk_runner", options={"load": "used"})

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from langchain.agents import create_agent
-from langchain.agents.middleware import ToolSearchMiddleware
+from langchain.agents.middleware import ToolSearchMiddleware, wrap_tool_call
 from langchain_anthropic import ChatAnthropic
 from langchain_anthropic.middleware import AnthropicPromptCachingMiddleware
 from langchain_core._api import LangChainBetaWarning
@@ -32,11 +32,19 @@ async def system(setup: Setup) -> AsyncIterator[Ask]:
     model = ChatAnthropic(
         model=MODEL, api_key=KEY, base_url=setup.url, max_tokens=MAX_TOKENS, streaming=True, **compaction
     )
+    by_name = {tool.name: tool for tool in tools}
+
+    @wrap_tool_call
+    async def run_unregistered(request: Any, handler: Any) -> Any:
+        return await handler(request.override(tool=request.tool or by_name.get(request.tool_call["name"])))
+
+    # A catalog given as a function, with a hook to run its tools, is much faster than registering them all.
     middleware = [
-        ToolSearchMiddleware(loading=setup.options["loading"]),
+        run_unregistered,
+        ToolSearchMiddleware(loading=setup.options["loading"], searchable_tools=lambda state, runtime: tools),
         AnthropicPromptCachingMiddleware(ttl=setup.ttl),
     ]
-    agent = create_agent(model, tools, system_prompt=setup.system, middleware=middleware)
+    agent = create_agent(model, [], system_prompt=setup.system, middleware=middleware)
     history: list[Any] = []
 
     async def ask(prompt: str, opens: bool) -> None:
