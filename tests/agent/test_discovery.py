@@ -122,3 +122,14 @@ async def test_three_discoveries_on_real_tools_carry_a_small_share_of_the_catalo
         await agent.run("Go")
         shares.append(api.requests[-1].tool_tokens / everything)
     assert 0.005 < statistics.median(shares) <= 0.07
+
+
+@local
+async def test_a_runner_up_with_a_long_schema_is_only_named(api, make_agent, shop, events_of, delivery):
+    long = {"type": "object", "properties": {"note": {"type": "string", "description": "word " * 800}}}
+    tools = [shop.tool("refund_order"), Tool("refund_order_line", "Refund order line.", long, print), *shop.tools]
+    api.script = [Search("refund an order"), Search("refund_order_line"), Say("Done")]
+    seen = await events_of(make_agent(tools=tools, delivery=delivery), "Go")
+    first, second = (event.loaded for event in seen if isinstance(event, events.ToolsFound))
+    assert ("refund_order" in first, "refund_order_line" in first, second) == (True, False, ("refund_order_line",))
+    assert "search for one by name to load it: refund_order_line" in json.dumps(api.requests[-1].body)

@@ -27,17 +27,18 @@ async def search(run: Run, call_id: str, arguments: Json) -> None:
     session, catalog = run.session, run.session.catalog
     await session.connections.settled(context=run.context)
     find = partial(lookup.find, catalog, run.permissions, arguments, partial(_is_usable, run))
-    hits, missed = await anyio.to_thread.run_sync(find, abandon_on_cancel=True)
+    hits, runners_up, missed = await anyio.to_thread.run_sync(find, abandon_on_cancel=True)
 
     # Nothing is awaited from here until the answer is recorded, so searches made together never load a tool twice.
     new = unseen(run, hits)
     found = [new[index] for index in lookup.affordable([estimate_tokens(each.definition) for each in new])]
-    recalled = [tool for tool in hits if tool.id not in {each.tool for each in new}]
+    new += unseen(run, runners_up)
+    recalled = [tool for tool in (*hits, *runners_up) if tool.id not in {each.tool for each in new}]
     remarks = _introductions(run, hits)
     if recalled:
         remarks.append(f"Already loaded: {', '.join(_loaded_name(run.state, tool) for tool in recalled)}")
-    if left_out := [each.name for each in new if each not in found]:
-        remarks.append(lookup.too_large(left_out))
+    if left_out := [each.tool for each in new if each not in found]:
+        remarks.append(lookup.not_loaded(left_out))
     if missed:
         remarks.append(lookup.nothing_for(catalog, run.permissions, missed, session.connections.failures))
     content = (text_block("\n".join(remarks)),) if remarks else ()

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmloop.conversation.encoding import Json, from_model
 from warmloop.policies.compaction import within_budget
 from warmloop.policies.permissions import Permissions
 from warmloop.tools.catalog import Catalog
-from warmloop.tools.search import worth_showing
+from warmloop.tools.search.hits import worth_naming, worth_showing
 from warmloop.tools.tool import Tool
 
 MOST_TOOLS = 25
@@ -55,10 +55,16 @@ CALL_TOOL: Json = {
 HOW_TO_CALL = 'Give the tool\'s name and its arguments, as in {"name": "a_tool", "arguments": {"key": 1}}.'
 
 
-def find(
-    catalog: Catalog, permissions: Permissions, arguments: Json, is_usable: Callable[[Tool], object]
-) -> tuple[dict[Tool, float], list[str]]:
-    """The tools to show for a search, with their scores, and the needs that none serves. It may block."""
+class Found(NamedTuple):
+    scores: dict[Tool, float]
+    """The tools to show, best first."""
+    runners_up: list[Tool]
+    missed: list[str]
+    """The needs that no tool serves."""
+
+
+def find(catalog: Catalog, permissions: Permissions, arguments: Json, is_usable: Callable[[Tool], object]) -> Found:
+    """Carry out the arguments of a search. It may block."""
     regex, limit, server = arguments.get("regex", False), arguments.get("limit"), arguments.get("server")
     if server not in catalog.directory:
         server = None  # models invent these, and the query alone still says what is needed
@@ -69,13 +75,16 @@ def find(
     most = min(max(int(limit or _HITS), 1), MOST_TOOLS)
     rank = partial(catalog.rank, limit=most, server=server, regex=regex, where=is_available)
     tools: dict[Tool, float] = {}
+    runners_up: list[Tool] = []
     missed = []
     for need in [line for line in arguments["query"].splitlines() if line.strip()][:_MOST_NEEDS] or [""]:
         ranked = rank(need)
         hits = [hit for hit in ranked if not hit.weak] if limit or regex else worth_showing(ranked)
         tools |= {hit.tool: hit.score for hit in hits if hit.tool not in tools}
+        runners_up += (hit.tool for hit in worth_naming(ranked))
         missed += [] if hits else [need[:200]]
-    return dict(islice(tools.items(), MOST_TOOLS)), missed
+    tools = dict(islice(tools.items(), MOST_TOOLS))
+    return Found(tools, [tool for tool in dict.fromkeys(runners_up) if tool not in tools], missed)
 
 
 def affordable(sizes: Sequence[int]) -> list[int]:
@@ -83,8 +92,8 @@ def affordable(sizes: Sequence[int]) -> list[int]:
     return within_budget(sizes, max([_MOST_TOKENS, *sizes[:1]]))
 
 
-def too_large(names: Iterable[str]) -> str:
-    return f"Too large to load with the others; search for them by name: {', '.join(names)}"
+def not_loaded(names: Iterable[str]) -> str:
+    return f"These match too; search for one by name to load it: {', '.join(names)}"
 
 
 def nothing_for(catalog: Catalog, permissions: Permissions, needs: Iterable[str], down: Iterable[str]) -> str:

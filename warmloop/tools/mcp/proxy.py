@@ -89,7 +89,7 @@ class Proxy:
         """A schema is sent each time that it is found, since we can't see what the client's context still holds."""
         catalog, permissions = self._catalog, self._permissions
         await self._connections.settled()
-        scores, missed = await anyio.to_thread.run_sync(
+        scores, runners_up, missed = await anyio.to_thread.run_sync(
             lookup.find, catalog, permissions, arguments, self._is_usable, abandon_on_cancel=True
         )
         hits = list(scores)
@@ -101,8 +101,8 @@ class Proxy:
         elif found:
             lines += (to_text(tool.wire.definition) for tool in found)
             lines.append(f"Use {CALL} with the name and the arguments.")
-        if left_out := [tool.wire_name for tool in hits if tool not in found]:
-            lines.append(lookup.too_large(left_out))
+        if left_out := [tool.wire_name for tool in (*hits, *runners_up) if tool not in found]:
+            lines.append(lookup.not_loaded(left_out))
         if missed:
             lines.append(lookup.nothing_for(catalog, permissions, missed, self._connections.failures))
         return found, "\n".join(lines)

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from warmloop.conversation.encoding import estimate_tokens
 from warmloop.tools.tool import Tool
 
 # Below this share of the best score, a schema's tokens cost more than the searches that it saves.
 SHARE_OF_BEST = 0.6
+# Most of what search adds to a bill is schemas that are never called, and the long ones above all.
+TOKENS_PER_NEED = 1_200
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,19 @@ class Hit:
     """The tool has too little in common with the query to be offered as an answer."""
 
 
-def worth_showing(hits: Sequence[Hit]) -> list[Hit]:
-    """Choose, from the top hits of one query, those whose schemas the model should see."""
+def worth_naming(hits: Sequence[Hit]) -> list[Hit]:
+    """Choose, from the top hits of one query, those that the model should hear of."""
     best = max((hit.score for hit in hits if not hit.weak), default=0.0)
     return [hit for hit in hits if hit.exact or (not hit.weak and hit.score >= SHARE_OF_BEST * best)]
+
+
+def worth_showing(hits: Sequence[Hit]) -> list[Hit]:
+    """Choose those whose schemas it should see too: the named ones, the best, and what else fits the budget."""
+    shown: list[Hit] = []
+    room = TOKENS_PER_NEED
+    for hit in worth_naming(hits):
+        size = 0 if hit.tool.flaw else estimate_tokens(hit.tool.wire.definition)
+        if hit.exact or not shown or size <= room:
+            shown.append(hit)
+            room -= size
+    return shown
