@@ -85,9 +85,9 @@ async def converse(delivery: Delivery, turns: int, compaction: Compaction, cpu: 
                 assert result.status == "completed"
                 progress.append((len(api.requests), cpu()))
     api.assert_healthy(rewrites=seen[events.Compacted])
-    _, *later = (each.usage.get("cache_read_input_tokens", 0) for each in api.requests if not each.is_probe)
-    prefix = int(len(SYSTEM) / 2.5)
-    misses = sum(read < prefix for read in later)
+    # The top level of a usage leaves the API's own compaction out.
+    _, *later = (each.usage.get("iterations", [each.usage])[0] for each in api.requests if not each.is_probe)
+    misses = sum(usage["cache_read_input_tokens"] < len(SYSTEM) / 2.5 for usage in later)
     return Report(
         len(conversation.entries), seen[events.Compacted], seen[events.ToolsFound], len(used), misses, progress
     )
