@@ -6,22 +6,11 @@ import anyio
 import httpx2
 import pytest
 from endpoint_task import SCRIPT, Task, delivery, losses, probes, side_requests
+from meddler import Meddler, error
 
 from warmloop import ModelError, Tool
 from warmloop.runtime import probe
 from warmloop.testing import Fail, Fault, Say, Search
-
-
-class Meddler(httpx2.AsyncHTTPTransport):
-    """Stands before the emulator. `meddle(path, body)` may answer in its place, raise, or return `None`."""
-
-    def __init__(self, meddle):
-        super().__init__(verify=False)
-        self.meddle, self.bodies = meddle, []
-
-    async def handle_async_request(self, request):
-        self.bodies.append(body := json.loads(request.content))
-        return await self.meddle(request.url.path, body) or await super().handle_async_request(request)
 
 
 @pytest.fixture
@@ -32,10 +21,6 @@ def behind(api, make_agent):
         return make_agent(tools=Task().tools, client=client, **settings)
 
     return make
-
-
-def error(status, message="No."):
-    return httpx2.Response(status, json={"type": "error", "error": {"type": "api_error", "message": message}})
 
 
 def has_reference(body):

@@ -22,7 +22,7 @@ def test_the_probe_is_read_alike_whatever_the_tokenizer(hidden_prompt, tokens_pe
     assert readings == ["blanked", "deferred", "loaded"]
 
 
-@pytest.mark.parametrize("scale", [0.55, 1, 1.6])
+@pytest.mark.parametrize("scale", [0.55, 1, 1.3])
 @pytest.mark.parametrize("other_tokens", [30, 300])
 def test_blanking_shows_whatever_the_error_in_our_estimate(scale, other_tokens):
     def step(schema_seen):

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import anthropic
+import httpx2
 
 from warmloop.conversation.errors import ConfigError
 from warmloop.runtime.settings import Client
@@ -21,7 +22,7 @@ def client_from_environment() -> Client | None:
         return None
     try:
         return _PLATFORMS[platform](_is_on(f"CLAUDE_CODE_SKIP_{platform}_AUTH"))
-    except (anthropic.AnthropicError, ValueError) as error:
+    except (anthropic.AnthropicError, httpx2.InvalidURL, ValueError) as error:
         raise ConfigError(f"CLAUDE_CODE_USE_{platform} is set, but its client can't be made: {error}") from error
 
 

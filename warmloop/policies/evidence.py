@@ -10,8 +10,9 @@ from typing import Literal
 
 from warmloop.conversation.blocks import SERVER_SEARCH, THINKING, is_server_search, text_of
 from warmloop.conversation.encoding import Json, estimate_tokens
-from warmloop.conversation.entries import Answer, Entry, Options, Prefix, Preload, Repair, Reply, Summary
+from warmloop.conversation.entries import Answer, Entry, Note, Options, Prefix, Preload, Prompt, Repair, Reply, Summary
 from warmloop.conversation.usage import Bill, Usage
+from warmloop.policies.models import Model
 
 _HIDDEN_PROMPT = 600
 _LEAST_VISIBLE_SCHEMA = 40
@@ -34,21 +35,35 @@ class Step:
         return _total(self.after) - _total(self.before)
 
 
-def step_to(reply: Reply, earlier: Sequence[Entry]) -> Step | None:
+def step_to(reply: Reply, earlier: Sequence[Entry], model: Model) -> Step | None:
     """The step from the last reply in a log to the next one, if their counts can be compared."""
-    schema_tokens = text_tokens = 0
+    schema_tokens, text_tokens, closes_turn = 0, 0, False
     for entry in reversed(earlier):
         match entry:
             case Reply():
                 comparable = all(is_one_pass(each) and _total(each.bill) for each in (entry, reply))
-                return Step(entry.bill, reply.bill, schema_tokens, text_tokens) if comparable else None
+                was_edited = (reply.message.get("context_management") or {}).get("applied_edits")
+                if not comparable or was_edited or (closes_turn and _may_shed_thinking(earlier, model)):
+                    return None
+                return Step(entry.bill, reply.bill, schema_tokens, text_tokens)
             case Prefix() | Summary() | Repair() | Options():
                 return None
+            case Prompt() | Note() | Preload():
+                closes_turn = True
+            case Answer():
+                text_tokens += estimate_tokens(text_of(entry.shown or entry.content))
+                closes_turn |= bool(entry.found and entry.content)  # text can't share a result with references
         if isinstance(entry, Preload) or (isinstance(entry, Answer) and not entry.is_error):
             schema_tokens += sum(estimate_tokens(found.definition) for found in entry.found)
-        if isinstance(entry, Answer):
-            text_tokens += estimate_tokens(text_of(entry.shown or entry.content))
     return None
+
+
+def _may_shed_thinking(earlier: Sequence[Entry], model: Model) -> bool:
+    """Up to 4.5, user text takes earlier thinking out of the prompt, which then shrinks and misses the cache."""
+    if model.version and model.version > (4, 5):
+        return False
+    replies = (entry for entry in reversed(earlier) if isinstance(entry, Reply))
+    return any(block["type"] in THINKING for reply in replies for block in reply.blocks)
 
 
 def is_one_pass(reply: Reply) -> bool:
@@ -62,8 +77,9 @@ def blanked(step: Step) -> Literal["surely", "perhaps"] | None:
         return None
     if 0 <= step.growth < step.schema_tokens / 4:
         return "surely"
-    scale = min(_total(step.before) / (step.before.estimated_tokens + _HIDDEN_PROMPT), 1.5)
-    halfway = (step.before.usage.output_tokens or 0) + scale * (step.text_tokens + step.schema_tokens) / 2
+    # A gateway's own prompt inflates this ratio, and a gateway may count output in another way than input.
+    scale = min(_total(step.before) / (step.before.estimated_tokens + _HIDDEN_PROMPT), 1)
+    halfway = scale * ((step.before.usage.output_tokens or 0) + (step.text_tokens + step.schema_tokens) / 2)
     return "perhaps" if step.growth < halfway else None
 
 

@@ -18,7 +18,7 @@ _NAMES = {
     Feature.STRUCTURED_OUTPUT: r"structured_outputs|output_config|output_format",
     Feature.SERVER_COMPACTION: r"context_management|compact[_-]2026",
     Feature.ONE_HOUR_TTL: r"\bttl\b",
-    Feature.CACHE_MARKERS: r"cache_control",
+    Feature.CACHE_MARKERS: r"cache_control|prompt caching",
 }
 _ORDINARY = re.compile(
     r"\b(messages|max_tokens|model|system|thinking|metadata|image|pdf|tool_choice|temperature|credit|billing"
@@ -87,6 +87,8 @@ class Inquiry:
     """The search, within one turn, for the features that make an endpoint refuse it."""
 
     def __init__(self) -> None:
+        self.is_exhausted = False
+        """Whether every guess has failed."""
         self.unsupported: dict[str, str] = {}
         """Features that the endpoint says it lacks, with the evidence."""
         self._implicated: dict[str, str] = {}
@@ -102,27 +104,25 @@ class Inquiry:
     def suspects(self) -> dict[str, str]:
         return self.unsupported | self.doubted
 
-    @property
-    def is_exhausted(self) -> bool:
-        return self._guesses is not None and not self._guessed
-
     def pursue(self, failure: Failure, in_use: Collection[str], may_step_down: bool) -> bool:
         """Choose what to leave out next, from the features in use, likeliest first. False if nothing."""
         if features := named(failure, in_use):
             known = self.unsupported if _UNSUPPORTED.search(_words(failure)) else self._implicated
             known |= dict.fromkeys(features, evidence(failure))
             return True
-        if self._guesses is None and is_opaque(failure):
-            candidates = [each for each in in_use if may_step_down or each not in LADDER]
+        candidates = [each for each in in_use if may_step_down or each not in LADDER]
+        if self._guesses is None and candidates and is_opaque(failure):
             self._guesses = _guesses(candidates, evidence(failure))
         if self._guesses is None or not is_refusal(failure):
             return False
-        self._guessed = next(self._guesses, {})
-        return bool(self._guessed)
+        guess = next(self._guesses, None)
+        self._guessed, self.is_exhausted = guess or {}, guess is None
+        return not self.is_exhausted
 
 
 def _guesses(in_use: Collection[str], why: str) -> Iterator[dict[str, str]]:
-    """Each feature alone, so that no other shares the blame, and then all at once."""
+    """Nothing, in case of a fluke. Then each feature alone, so that no other shares the blame. Then all at once."""
+    yield {}
     for feature in in_use:
         yield {feature: why}
     if len(in_use) > 1:
@@ -130,7 +130,7 @@ def _guesses(in_use: Collection[str], why: str) -> Iterator[dict[str, str]]:
 
 
 def _words(failure: Failure) -> str:
-    return " ".join(strings_in(failure.body or failure.message)).lower()
+    return str(failure.body or failure.message).lower()
 
 
 def strings_in(body: object) -> Iterator[str]:

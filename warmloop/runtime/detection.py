@@ -53,8 +53,8 @@ async def confirm(run: Run, inquiry: Inquiry) -> None:
     for feature, why in inquiry.unsupported.items():
         run.session.knowledge.lose(feature, why, run.settings.clock())
     for feature, why in inquiry.doubted.items():
-        if not await is_broken(run, feature):
-            _suspect(run, feature, why)
+        _suspect(run, feature, why)
+        await is_broken(run, feature)
 
 
 async def with_checked_usage(run: Run, request: Request, reply: Reply) -> Reply:
@@ -126,8 +126,11 @@ async def _probe_deferral(run: Run, *, is_first: bool) -> Finding:
         finding = await probe.probe_deferral(run, may_be_slow=is_first)
         if finding.broken:
             knowledge.lose(Feature.DEFERRAL, finding.broken, clock())
-        lasts = _UNPROVEN_SECONDS if finding.unproven else REMEMBER_SECONDS
-        knowledge.deferral.set(finding, clock(), _INCONCLUSIVE_SECONDS if finding.inconclusive else lasts)
+        if outdated and (finding.unproven or finding.inconclusive):
+            knowledge.deferral.update(replace(outdated), clock())  # an outage doesn't undo what is known
+        else:
+            lasts = _UNPROVEN_SECONDS if finding.unproven else REMEMBER_SECONDS
+            knowledge.deferral.set(finding, clock(), _INCONCLUSIVE_SECONDS if finding.inconclusive else lasts)
         return finding
 
 

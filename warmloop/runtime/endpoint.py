@@ -3,34 +3,30 @@
 import json
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import anthropic
+import httpx2
 from anthropic import AsyncAnthropicBedrock, AsyncAnthropicBedrockMantle, AsyncAnthropicVertex, AsyncStream
 
-from warmloop.conversation.encoding import Json
+from warmloop.conversation.encoding import Json, from_model
 from warmloop.conversation.errors import ConfigError, ModelError
-from warmloop.policies.fallback import strings_in
 from warmloop.policies.retry import Failure
+from warmloop.runtime.failures import RequestError, as_our_errors, web_page
 from warmloop.runtime.settings import Client
 from warmloop.runtime.stream import StreamReader
 from warmloop.tools.connector import Connector
+
+__all__ = ["AFFINITY_HEADER", "Endpoint", "RequestError"]
 
 AFFINITY_HEADER = "x-litellm-session-id"
 """LiteLLM sends all requests with one value of this to one backend, and so to one cache."""
 
 _MEGABYTE = 1_000_000
-_LONGEST_MESSAGE = 2_000
 
 _sending = ContextVar("warmloop_sending", default=False)
-
-
-class RequestError(ModelError):
-    def __init__(self, failure: Failure) -> None:
-        super().__init__(failure.message, failure.status)
-        self.failure = failure
 
 
 class Endpoint:
@@ -53,13 +49,16 @@ class Endpoint:
         self, body: bytes, headers: Mapping[str, str], reader: StreamReader, on_start: Callable[[], None]
     ) -> Mapping[str, str]:
         """Feed a whole response to `reader`, and return its headers."""
-        with _as_request_error(self._connectors):
+        with _unlogged(), as_our_errors(self._connectors):
             events = await self._client.post(
                 "/v1/messages", **self._arguments(body, headers), stream=True, stream_cls=AsyncStream[Any]
             )
             async with events:
                 on_start()
                 try:
+                    if (whole := await _whole_message(events.response)) is not None:
+                        for event in _events_of(whole):
+                            reader.feed(event)
                     async for event in events:
                         reader.feed(event)
                 except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -70,8 +69,11 @@ class Endpoint:
         return response_headers
 
     async def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> Json:
-        with _as_request_error(self._connectors):
-            response = await self._client.post(path, **self._arguments(body, headers))
+        with _unlogged(), as_our_errors(self._connectors):
+            try:
+                response = await self._client.post(path, **self._arguments(body, headers))
+            except json.JSONDecodeError:
+                response = None
         if not isinstance(response, dict):
             raise RequestError(Failure("the response is not a JSON object", 200))
         return response
@@ -87,49 +89,42 @@ def _is_not_our_body(record: logging.LogRecord) -> bool:
 
 
 @contextmanager
-def _as_request_error(connectors: Sequence[Connector]) -> Iterator[None]:
+def _unlogged() -> Iterator[None]:
     token = _sending.set(True)
     try:
         yield
-    except anthropic.APIStatusError as error:
-        # The SDK's own error may quote a connector's token.
-        raise RequestError(_failure(error, connectors)) from (None if connectors else error)
-    except anthropic.APIConnectionError as error:
-        what = "timed out" if isinstance(error, anthropic.APITimeoutError) else "failed"
-        raise RequestError(Failure(f"the connection to {error.request.url.host} {what}")) from error
-    except anthropic.AnthropicError as error:
-        raise ModelError(str(error)) from error
-    except TypeError as error:
-        if "authentication" not in str(error):
-            raise
-        raise ConfigError("no API key: set ANTHROPIC_API_KEY, or give the agent a client with one") from error
-    except Exception as error:
-        # A cloud client looks for its credentials only now, through the platform's own library.
-        is_theirs = type(error).__module__.startswith(("botocore", "google.auth"))
-        if not (is_theirs or "credentials" in str(error)):
-            raise
-        raise ConfigError(f"the client can't sign in: {error}") from error
     finally:
         _sending.reset(token)
 
 
-def _failure(error: anthropic.APIStatusError, connectors: Sequence[Connector]) -> Failure:
-    headers = error.response.headers if error.status_code != 200 else {}
-    retry_after = None
-    with suppress(ValueError):  # a date is as good as no advice
-        retry_after = float(headers.get("retry-after", ""))
-    details = error.body.get("error") if isinstance(error.body, dict) else None
-    is_plain = isinstance(error.api_message, str) and isinstance(details, dict) and "metadata" not in details
-    words = str(error.api_message) if is_plain else " ".join(strings_in(error.body))
-    for connector in connectors:
-        words = connector.hide(words)
-    how = "failed in mid-stream" if error.status_code == 200 else f"answered {error.status_code}"
-    return Failure(
-        f"the endpoint {how}: {words[:_LONGEST_MESSAGE]}",
-        error.status_code,
-        error.type,
-        error.error_code,
-        error.body,
-        retry_after,
-        {"true": True, "false": False}.get(headers.get("x-should-retry", "")),
-    )
+async def _whole_message(response: httpx2.Response) -> Json | None:
+    """Some gateways ignore `stream`, or send errors with a 200. `None` if this is a stream, however it is labelled."""
+    if not any(kind in response.headers.get("content-type", "") for kind in ("json", "html")):
+        return None
+    await response.aread()
+    if page := web_page(response.text):
+        raise ModelError(f"the base URL seems wrong, since the endpoint answered with {page}")
+    if not response.text.lstrip().startswith("{"):
+        return None
+    body: Json = from_model(response.text)
+    if isinstance(body.get("content"), list):
+        return body
+    if body.keys() & {"error", "msg", "message", "detail"}:
+        raise anthropic.APIStatusError(response.text, response=response, body=body)
+    raise ModelError("the base URL seems wrong, since the endpoint's answer is not a message of the Messages API")
+
+
+def _events_of(message: Json) -> Iterator[Json]:
+    """A stream that says the same, so that a listener still gets the text."""
+    yield {"type": "message_start", "message": message | {"content": []}}
+    for index, block in enumerate(message["content"]):
+        kind = block["type"]
+        is_shown = kind in ("text", "thinking")
+        yield {
+            "type": "content_block_start",
+            "index": index,
+            "content_block": block | {kind: ""} if is_shown else block,
+        }
+        if is_shown:
+            yield {"type": "content_block_delta", "index": index, "delta": {"type": f"{kind}_delta", kind: block[kind]}}
+    yield {"type": "message_stop"}

@@ -16,7 +16,7 @@ from warmloop.policies import evidence, fallback, probe
 from warmloop.policies.delivery import Feature
 from warmloop.policies.retry import Failure
 from warmloop.runtime import tracing
-from warmloop.runtime.endpoint import RequestError
+from warmloop.runtime.failures import RequestError
 from warmloop.runtime.knowledge import Finding
 from warmloop.runtime.model import Request, Response, headers, send, send_unstreamed
 from warmloop.runtime.run import Run
@@ -47,12 +47,18 @@ async def probe_deferral(run: Run, *, may_be_slow: bool) -> Finding:
         if is_doubtful and isinstance(await ask(run, probe.dangling_reference(), betas), Response):
             return Finding(broken="deferred tools are counted as input, and references are not checked")
         outcome = await _try(run, Feature.DEFERRAL, probe.deferral(), counted)
+        return outcome if isinstance(outcome, Finding) else await _judge_deferral(run, outcome, counted)
     except TimeoutError:
         return Finding(unproven=f"a probe got no answer in {DEADLINE_SECONDS:g} seconds")
-    if isinstance(outcome, Finding):
-        return outcome
-    if (tokens := outcome.bill.usage.total_input_tokens or (counted if Feature.USAGE in run.lost else None)) is None:
+
+
+async def _judge_deferral(run: Run, answer: Response, counted: int | None) -> Finding:
+    if (tokens := answer.bill.usage.total_input_tokens or (counted if Feature.USAGE in run.lost else None)) is None:
         return Finding(unproven="responses have no token counts to show that references are expanded")
+    if probe.handling(tokens) == "loaded":
+        # Some gateways put a long prompt of their own before every request.
+        control = await ask(run, probe.control(), betas_for(run, None))
+        tokens -= (control.bill.usage.total_input_tokens or 0) if isinstance(control, Response) else 0
     faults = {
         "blanked": f"references are dropped: a probe with one to {probe.REFERENCED_TOKENS:,} tokens took {tokens:,}",
         "loaded": f"deferred tools are put in the prompt: a probe of them took {tokens:,} tokens",
@@ -101,7 +107,8 @@ async def _try(
         return outcome
     failure = outcome
     why = fallback.evidence(failure)
-    if fallback.named(failure, [feature]):
+    # A suspect has been left out of a request that got through, which is as good as a control.
+    if fallback.named(failure, [feature]) or (feature in run.suspects and fallback.is_opaque(failure)):
         return Finding(broken=why)
     if refused := fallback.named(failure, [f"beta:{beta}" for beta in betas_for(run, None, without)]):
         retried = await _try(run, feature, prompt, counted, [*without, *refused])

@@ -1,4 +1,4 @@
-"""A refusal is met with the smallest change that could cure it, and no change is tried twice."""
+"""A refusal is met with the smallest change that could cure it, and a feature is given up last."""
 
 import json
 
@@ -35,34 +35,27 @@ async def cure(
         if offer and not run.session.endpoint.is_anthropic and await detection.is_broken(run, Feature.DEFERRAL):
             return True
         return run.settings.compaction is not None and await compact_now(run, overflowed=True)
-    names_feature = fallback.named(failure, _features_in_use(attempt))
-    if fallback.is_about_media(failure) and not names_feature and (carriers := _with_media(run)):
+    in_use = _features_in_use(attempt)
+    if fallback.is_about_media(failure) and not fallback.named(failure, in_use) and (carriers := _with_media(run)):
         await run.append(Repair(fallback.evidence(failure), drops_media=True))
         # The user has to hear that their own attachment was refused. Their next prompt then gets through.
         return not any(isinstance(carrier, Prompt) for carrier in carriers)
     is_stuck = run.state.awaits_server and fallback.is_refusal(failure)
-    if not (is_stuck and fallback.is_about_container(failure)) and await _drop_feature(attempt, inquiry, failure):
-        return True
+    if not (is_stuck and fallback.is_about_container(failure)):
+        if inquiry.pursue(failure, in_use, may_step_down(run.settings)):
+            return True
+        for feature in _to_probe(attempt, in_use, failure):
+            if await detection.is_broken(attempt, feature):
+                return True
     if is_stuck:
         await run.append(Repair(fallback.evidence(failure), abandons_turn=True))
     return is_stuck
 
 
-async def _drop_feature(run: Run, inquiry: Inquiry, failure: Failure) -> bool:
-    in_use = _features_in_use(run)
-    if inquiry.pursue(failure, in_use, may_step_down(run.settings)):
-        return True
-    for feature in _untried(run, in_use, failure):
-        if await detection.is_broken(run, feature):
-            return True
-    return False
-
-
-def _untried(run: Run, in_use: list[str], failure: Failure) -> list[str]:
-    """Features that could be behind a failure, but that only a probe may test."""
+def _to_probe(run: Run, in_use: list[str], failure: Failure) -> list[str]:
+    """Features that could be behind a failure, but that the conversation itself may not try going without."""
     if fallback.is_crash(failure) and not run.session.endpoint.is_anthropic:
-        has_references = Feature.DEFERRAL in in_use and render(run.conversation).referenced
-        return [Feature.DEFERRAL] if has_references else []
+        return [Feature.DEFERRAL] if render(run.conversation).referenced else []
     if fallback.is_opaque(failure) and not may_step_down(run.settings):
         return [feature for feature in reversed(LADDER) if feature in in_use]
     return []
@@ -95,10 +88,9 @@ def _features_in_use(run: Run) -> list[str]:
     prefix, options = run.state.prefix, run.state.options
     assert prefix
     assert options
-    has_references = bool(render(run.conversation).referenced)
     in_use: dict[str, object] = {
         Feature.SERVER_SEARCH: prefix.delivery in SERVER_DELIVERIES,
-        Feature.DEFERRAL: defers(prefix.delivery) and has_references,
+        Feature.DEFERRAL: render(run.conversation).referenced,
         Feature.SERVER_COMPACTION: "context_management" in prefix.settings,
         Feature.STRUCTURED_OUTPUT: run.output and "format" in options.fields.get("output_config", {}),
         Feature.STRICT: any(tool.get("strict") for tool in prefix.tools),
@@ -107,4 +99,5 @@ def _features_in_use(run: Run) -> list[str]:
         Feature.CACHE_MARKERS: options.ttl,
     }
     features = [feature for feature, is_used in in_use.items() if is_used]
-    return [*features, Feature.DEFERRAL] if defers(prefix.delivery) and not has_references else features
+    # Before the first reference, only the placeholder is deferred, which makes that the least likely cause.
+    return [*features, Feature.DEFERRAL] if defers(prefix.delivery) and Feature.DEFERRAL not in features else features
