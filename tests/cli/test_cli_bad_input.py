@@ -28,6 +28,7 @@ agent = Agent(tools=[Tool("twin", "", {"type": "object"}, print) for _ in range(
         ("run Go --max-turns 0", 2, "must be above zero"),
         ("run Go --delivery post", 2, "post"),
         ("run Go --colour", 2, "--colour"),
+        pytest.param(f"report {'x' * 300}", 1, "too long", id="long name"),
         ("rum", 2, "run"),
         ("chat", 2, "needs a terminal"),
         ("emulate --fault gremlins", 2, "late_reject"),
@@ -39,7 +40,7 @@ agent = Agent(tools=[Tool("twin", "", {"type": "object"}, print) for _ in range(
 def test_bad_input_gets_one_line_that_names_the_cause(api, cli, arguments, code, cause):
     Path("bad.json").write_text('{"mcpServers": ]')
     Path("twins.py").write_text(TWINS)
-    Path("broken.py").write_text("\n1 / 0")
+    Path("broken.py").write_text("\nraise ValueError('two\\nlines')")
     ended = cli(*arguments.split())
     [line] = ended.err.splitlines()
     assert (ended.code, ended.out, api.requests) == (code, "", [])

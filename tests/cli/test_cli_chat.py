@@ -68,6 +68,9 @@ def test_a_chat_keeps_its_conversation_through_ctrl_c_faults_and_a_restart(api, 
     chat = terminal("chat", *AGENT)
     chat.enter(f"helo{LEFT}l")
     chat.expect_exact("<hello>")
+    for name in ("~nobody-at-all/c.json", "x" * 300):
+        chat.enter(f"/save {name}")
+        chat.expect_exact("error: ")
     chat.enter("/save c.json")
     chat.enter("shout")
     chat.expect_exact(r"\x1b]0;owned\x07")
@@ -154,6 +157,7 @@ def test_run_asks_and_streams_on_a_terminal(api, terminal):
     api.script = [Use("pay", {"to": "a"}), Fail("drop", during=Say("A wrong start that goes on")), Say("Paid.")]
     run = terminal("run", "Pay", *AGENT)
     run.enter("y")
+    run.expect_exact('call    pay {"to":"a"}')
     run.expect_exact("A wrong")
     run.expect_exact("ignore the reply above")
     assert run.exit_code() == 0

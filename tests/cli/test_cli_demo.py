@@ -51,6 +51,13 @@ def test_live_runs_the_task_once_on_the_endpoint_of_the_environment(api, cli):
     assert Path("live.html").exists()
 
 
+def test_a_report_that_cannot_be_written_is_named(api, cli):
+    api.script = model
+    code, _, err = cli("demo", "--live", "--report", "absent/page.html")
+    assert code == 2
+    assert "error: absent/page.html can't be written" in err
+
+
 def test_every_tool_of_the_company_works():
     samples = {"string": "sample", "integer": 7, "number": 1.5}
     tools = list(company())

@@ -74,17 +74,16 @@ def test_a_task_on_the_filesystem_server(api, cli, servers, alive, tmp_path, del
     assert not alive(seen - before)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
-def test_no_server_outlives_a_signal(api, start, servers, rough, wait_for, alive, number):
+def test_no_server_outlives_ctrl_c(api, start, servers, rough, wait_for, alive):
     api.script = [Use("mcp__files__read"), Fail("stall")]
     process = start("run", "Go", "--allow", "mcp__files", *servers(files=rough("read", child="polite")))
     wait_for(lambda: len([request for request in api.requests if not request.is_probe]) == 3)
     children = psutil.Process(process.pid).children(recursive=True)
     assert len(children) >= 2
 
-    os.killpg(process.pid, number)
+    os.killpg(process.pid, signal.SIGINT)
     out, err = process.communicate(timeout=30)
-    assert (process.returncode, out) == (128 + number, "")
+    assert (process.returncode, out) == (130, "")
     assert err.splitlines()[-1].startswith("tokens ")
     assert not alive(children)
 

@@ -12,6 +12,14 @@ from warmloop.testing import Call, Fail, Reply, Say, Search, Use
 AGENT = ("--agent", "application:agent")
 HOSTILE = "\x1b]0;title\x07\x9b2J\r[red]x[/red]\u202e"
 SPELLED_OUT = r"\x1b]0;title\x07\x9b2J\r[red]x[/red]\u202e"
+UNPRINTABLE = """
+from warmloop import Agent, Tool
+class Odd(Exception):
+    __str__ = None
+def fail(arguments):
+    raise Odd
+agent = Agent(tools=[Tool("fail", "Fail.", {"type": "object"}, fail)])
+"""
 
 
 @pytest.fixture
@@ -21,11 +29,11 @@ def stdin(monkeypatch):
 
 def test_stdout_has_only_the_answer_and_stderr_the_rest(api, cli):
     api.script = [Search("add numbers"), Reply(Say("Let me add."), Call("add", {"a": 1, "b": 2})), Say("It is 3.")]
-    code, out, err = cli("run", "Add 1 and 2", *AGENT)
+    code, out, err = cli("run", "Add 1 and 2", *AGENT, "--verbose")
     assert (code, out) == (0, "It is 3.\n")
     assert err.splitlines()[:-1] == [
         "printed on import",
-        'search  "add numbers": add',
+        'search  "add numbers" found add',
         "says    Let me add.",
         'call    add {"a":1,"b":2}',
         "printed by a tool",
@@ -33,6 +41,37 @@ def test_stdout_has_only_the_answer_and_stderr_the_rest(api, cli):
     read = sum(request.usage["cache_read_input_tokens"] for request in api.requests)
     assert err.splitlines()[-1].startswith(f"tokens  {read:,} read, ")
     assert err.endswith(f"cost ${api.cost:.4f}\n")
+
+
+def test_off_a_terminal_stderr_quotes_nothing_of_the_conversation(api, cli):
+    api.script = [
+        Search("add\nhunter2"),
+        Reply(Say("hunter2"), Call("add", {"a": "hunter2"})),
+        Use("crash"),
+        Use("pay", {"to": "hunter2"}),
+    ]
+    code, _, err = cli("run", "hunter2", *AGENT)
+    assert code == 3
+    assert {"search  found add", "call    crash", "failed  crash: OSError"} <= set(err.splitlines())
+    assert "approval needed: pay" in err
+    assert "hunter2" not in err
+    assert "full" not in err
+
+
+def test_an_exception_that_cannot_be_printed_fails_only_its_call(api, cli):
+    Path("odd.py").write_text(UNPRINTABLE)
+    api.script = [Use("fail"), Say("Done.")]
+    assert cli("run", "Go", "--agent", "odd:agent", "--verbose")[:2] == (0, "Done.\n")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_named(api, cli, monkeypatch):
+    api.script = [Say("Hello.")]
+    with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        code, _, err = cli("run", "Go")
+    assert code == 1
+    assert err.endswith("No space left on device\n")
 
 
 def test_a_reply_that_broke_off_never_reaches_a_pipe(api, cli):
@@ -44,7 +83,7 @@ def test_a_reply_that_broke_off_never_reaches_a_pipe(api, cli):
 
 def test_control_characters_are_spelled_out_and_markup_stays_text(api, cli):
     api.script = [Search(HOSTILE), Use("crash"), Say(HOSTILE)]
-    _, out, err = cli("run", "Go", *AGENT)
+    _, out, err = cli("run", "Go", *AGENT, "--verbose")
     assert out == SPELLED_OUT + "\n"
     assert r"failed  crash: OSError: disk \x1b[2J [bold]full" in err
     assert err.replace("\n", "").isprintable()
@@ -142,6 +181,11 @@ def test_no_flag_is_offered_that_would_permit_other_tools(api, cli, servers, rou
     assert "no --allow rule permits just this" in err
 
 
+def test_a_call_that_awaits_approval_is_shown_with_its_invisible_characters(api, cli):
+    api.script = [Use("pay", {"to": "Zoë\u200b\U000e0041"})]
+    assert r'pay {"to": "Zoë\u200b\U000e0041"}' in cli("run", "Pay", *AGENT, "--verbose").err
+
+
 def test_a_saved_call_is_approved_or_refused_by_its_id(api, cli, stdin):
     stdin(b"")
     api.script = [Use("pay", {"to": "a"}), Use("pay", {"to": "b"}), Say("Done.")]
@@ -178,7 +222,7 @@ def test_flags_change_a_loaded_agent_and_leave_the_rest(api, cli, servers, rough
     body = api.requests[-1].body
     assert (code, body["model"], body["max_tokens"]) == (0, "claude-opus-5", 99)
     assert body["system"][0]["text"] == "You do sums."
-    assert '"add": nothing' in err
+    assert "search  found nothing" in err
 
 
 @pytest.mark.parametrize(

@@ -140,6 +140,14 @@ async def test_a_compaction_keeps_the_prefix_and_loses_the_rest(api, shop, begun
     assert verdicts(result) == [("hit", None), ("partial", "compaction")]
 
 
+async def test_an_expiry_is_not_blamed_on_a_compaction_that_would_have_kept_the_prefix(api, shop, begun):
+    api.expect = {"rewrites": 1}
+    await shop().run("Tell me more. " * 900, begun)
+    assert await shop().compact(begun)
+    api.clock.advance(301)
+    assert verdicts(await shop().run("And now?", begun)) == [("miss", "ttl_expired")]
+
+
 async def test_the_apis_own_compaction_is_named(api, shop):
     api.script, api.expect = answer, {"rewrites": None}
     agent = shop(compaction=Compaction(trigger_tokens=50_000, server=True))

@@ -12,6 +12,7 @@ import pytest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from warmloop.telemetry import export
 from warmloop.telemetry.export import exporting
 from warmloop.testing import Say
 
@@ -39,7 +40,7 @@ def collector():
 def run_cli(api, tmp_path):
     def run(**variables):
         api.script = [Say("Done")]
-        command = [sys.executable, "-c", "import sys; from warmloop.cli import main; sys.exit(main())", "run", "Hello"]
+        command = [sys.executable, "-m", "warmloop", "run", "Hello"]
         environment = os.environ | {"ANTHROPIC_BASE_URL": api.url, "ANTHROPIC_API_KEY": "dummy"} | variables
         done = subprocess.run(
             command, env=environment, cwd=tmp_path, input="", capture_output=True, text=True, timeout=60
@@ -50,15 +51,17 @@ def run_cli(api, tmp_path):
     return run
 
 
-def test_spans_and_metrics_are_flushed_as_otlp_on_exit(api, run_cli, collector):
+def test_spans_and_metrics_are_flushed_on_exit_as_otlp_and_to_stderr(api, run_cli, collector):
     url, received = collector
-    run_cli(
+    done = run_cli(
+        OTEL_TRACES_EXPORTER="otlp,console",
         OTEL_EXPORTER_OTLP_ENDPOINT=url,
         OTEL_EXPORTER_OTLP_HEADERS="x-team=support",
         OTEL_EXPORTER_OTLP_COMPRESSION="gzip",
         OTEL_SERVICE_NAME="helpdesk",
     )
 
+    assert '"name": "invoke_agent agent"' in done.stderr
     headers, traces = received["/v1/traces"]
     [batch] = traces.resource_spans
     assert headers["x-team"] == "support"
@@ -70,18 +73,27 @@ def test_spans_and_metrics_are_flushed_as_otlp_on_exit(api, run_cli, collector):
     assert point.as_int == api.requests[0].usage["output_tokens"]
 
 
-def test_a_collector_that_never_answers_neither_fails_nor_holds_the_process(run_cli):
+def test_a_silent_collector_and_bad_settings_cost_only_warnings_that_quote_no_key(run_cli):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         # The exporter alone would wait for longer than the process is given.
         done = run_cli(
             OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{silent.getsockname()[1]}",
             OTEL_EXPORTER_OTLP_TIMEOUT="600000",
+            OTEL_EXPORTER_OTLP_HEADERS="Authorization: Bearer hunter2",
+            OTEL_BSP_MAX_QUEUE_SIZE="many",
         )
-    assert "did not answer" in done.stderr
+    header, queue, _tokens, flush = done.stderr.splitlines()
+    assert header.startswith("warning: OpenTelemetry: Header format invalid")
+    assert "hunter2" not in header
+    assert "OTEL_BSP_MAX_QUEUE_SIZE" in queue
+    assert "did not answer" in flush
 
 
-def test_the_console_exporter_leaves_stdout_to_the_answer(run_cli):
-    assert '"name": "invoke_agent agent"' in run_cli(OTEL_TRACES_EXPORTER="console").stderr
+def test_a_missing_exporter_names_the_extra(monkeypatch, caplog):
+    monkeypatch.setattr(export, "entry_points", lambda **_: ())
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp")
+    with exporting():
+        assert caplog.messages == ['No traces are exported: OTLP needs the `otlp` extra: pip install ".[otlp]"']
 
 
 @pytest.mark.parametrize(

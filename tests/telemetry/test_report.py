@@ -13,7 +13,7 @@ from warmloop.telemetry.report.estimate import with_everything_loaded
 from warmloop.telemetry.report.ledger import read_ledger
 from warmloop.testing import Say, Search, Use
 
-MARKUP = "</script></td><img src=x onerror=alert(1)><b>bold</b> [red]x[/red] \x1b[2J"
+MARKUP = "</script></td><img src=x onerror=alert(1)><b>bold</b> [red]x[/red] \u202e\x1b[2J"
 MANY = [*TOOLS, *(shop_tool(f"extra{number}", "Does a thing. " * (number % 17)) for number in range(600))]
 
 
@@ -45,6 +45,7 @@ async def test_one_file_becomes_a_page(api, shop, tmp_path, monkeypatch, capsys)
     page = (tmp_path / capsys.readouterr().out.strip()).read_text(encoding="utf-8")
     assert "&lt;img src=x" in page
     assert "<img src=x" not in page
+    assert r"\u202e\x1b[2J” found nothing" in page
 
 
 def test_a_conversation_without_requests_has_a_page(tmp_path):
@@ -62,19 +63,21 @@ async def test_a_folder_becomes_tables(api, shop, tmp_path, capsys, monkeypatch)
         assert not any(each.is_miss for each in result.cache)
         save(result.conversation, tmp_path / f"{number}.json")
     (tmp_path / "package.json").write_text("{}")
+    (tmp_path / "loop.json").symlink_to("loop.json")
 
     assert main(["report", str(tmp_path)]) == 0
     out, err = capsys.readouterr()
     totals, misses, nothing, no_call, to_pin, pins = (" ".join(each.split()) for each in out.split("\n\n"))
     assert totals.startswith("Conversations: 3 ")
     assert "system_unstable The system prompt differs in each conversation, from line 1, column 5." in misses
-    assert nothing.endswith("[red]x[/red] \\x1b[2j 3")
+    assert nothing.endswith("[red]x[/red] \\u202e\\x1b[2j 3")
     assert no_call.endswith("─ post post_message 3")
     assert "refund_order 3" in to_pin
     assert "refund_shipping" not in to_pin
     assert "idle_pin 3" in pins
     assert "busy_pin" not in pins
     assert "package.json" in err
+    assert "loop.json" in err
 
 
 async def test_a_workers_database_is_read_like_a_folder(api, shop, tmp_path, capsys, monkeypatch):

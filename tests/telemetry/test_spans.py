@@ -6,12 +6,15 @@ from pathlib import Path
 import anyio
 import pytest
 import structlog
+from mcp import Client
+from mcp.server.lowlevel import Server
 from opentelemetry import trace
 from opentelemetry.trace import SpanKind, StatusCode
 from telemetry_shop import DELIVERIES, SWITCH, SYSTEM, TASK, TOOLS, answer, shop_tool
 
-from warmloop import Compaction, ModelError
+from warmloop import Compaction, Conversation, ModelError
 from warmloop.telemetry.metrics import Bounded
+from warmloop.telemetry.spans import muted
 from warmloop.testing import Call, Fail, Fault, Reply, Say, Search, Use
 from warmloop.tools.mcp import McpServer
 
@@ -140,6 +143,13 @@ async def test_a_miss_is_on_its_span_and_counted_by_cause(api, shop, otel):
         assert [(p.attributes["warmloop.cache.cause"], p.value) for p in otel.points(name)] == [("ttl_expired", value)]
 
 
+async def test_a_loss_that_is_unknown_is_not_recorded_as_zero(api, shop, otel):
+    api.script = answer
+    api.faults.add(Fault.NO_USAGE)
+    await shop(delivery="eager").run("Hello")
+    assert not {"warmloop.run.cost", "warmloop.run.lost"} & otel.spans("invoke_agent")[0].attributes.keys()
+
+
 async def test_a_step_down_has_one_span_and_one_count(api, shop, otel):
     api.script, api.expect = TASK, {"rewrites": None}
     api.faults.add(Fault.REJECT_DEFERRAL)
@@ -172,17 +182,20 @@ def test_a_blocking_run_nests_under_the_hosts_span_too(api, shop, otel):
     assert otel.parent(*otel.spans("invoke_agent")).name == "checkout"
 
 
-async def test_a_cancelled_run_ends_its_spans(api, shop, otel):
+async def test_a_cancelled_run_ends_its_spans_and_its_call_is_no_refusal(api, shop, otel):
     async def hang(arguments):
         scope.cancel()
         await anyio.sleep_forever()
 
-    api.script = [Call("hang", {})]
+    api.script = [Call("hang", {}), Say("Done")]
+    agent, conversation = shop(tools=[shop_tool("hang", handler=hang)]), Conversation()
     with anyio.CancelScope() as scope:
-        await shop(tools=[shop_tool("hang", handler=hang)]).run("Go")
+        await agent.run("Go", conversation)
     ended = [span.attributes["error.type"] for span in (*otel.spans("execute_tool"), *otel.spans("invoke_agent"))]
     assert ended == ["cancelled", "cancelled"]
     assert not structlog.contextvars.get_contextvars()
+    await agent.run(None, conversation)
+    assert not otel.spans("warmloop.refusal")
 
 
 def test_a_label_takes_only_so_many_values():
@@ -205,6 +218,13 @@ async def test_the_trace_reaches_an_mcp_server_as_one_span_for_the_call(api, sho
     assert {span.instrumentation_scope.name for span in otel.spans()} == {"warmloop"}
 
 
+async def test_the_hosts_own_mcp_calls_keep_the_sdks_spans(otel):
+    with muted():
+        pass
+    async with Client(Server("empty"), mode="legacy"):
+        assert otel.spans("MCP send initialize")
+
+
 @pytest.fixture
 async def run_with_secrets(api, shop, tmp_path):
     def explode(arguments):
@@ -225,6 +245,7 @@ async def run_with_secrets(api, shop, tmp_path):
         Use("echo", {"note": f"argument {SECRET}"}),
         Call("echo", {"note": [SECRET]}),
         Call(f"no_{SECRET}", {}, blind=True),
+        Call("search_tools", {"limit": SECRET}),
         Use("explode", {}),
         Use("mcp__rough__reply", {"error": f"server {SECRET}"}),
         Fail(500, retry_after=0, message=f"echoed {SECRET}"),
@@ -234,7 +255,9 @@ async def run_with_secrets(api, shop, tmp_path):
     async def run():
         agent = shop(system=f"{SYSTEM} system {SECRET}", tools=tools, client=client, allowed_tools=["mcp__rough"])
         with pytest.raises(ModelError, match="401"):
-            await agent.run(f"prompt {SECRET}", extra_headers={"x-tenant": f"tenant-{SECRET}"})
+            await agent.run(
+                f"prompt {SECRET} with key-{SECRET} and tenant-{SECRET}", extra_headers={"x-tenant": f"tenant-{SECRET}"}
+            )
 
     return run
 
@@ -249,7 +272,8 @@ async def test_a_secret_reaches_no_span_metric_or_log(otel, run_with_secrets, ca
     [event] = otel.spans("execute_tool explode")[0].events
     assert event.attributes["exception.type"] == "ValueError"
     assert "in explode" in event.attributes["exception.stacktrace"]
-    assert [span.attributes["warmloop.refusal.tool"] for span in otel.spans("warmloop.refusal")] == ["echo", "unknown"]
+    refused = [span.attributes["warmloop.refusal.tool"] for span in otel.spans("warmloop.refusal")]
+    assert refused == ["echo", "unknown", "search_tools"]
     failed = [span for span in otel.spans("warmloop.mcp.connect") if span.status.status_code == StatusCode.ERROR]
     assert {span.attributes["warmloop.mcp.server"] for span in failed} == {"web"}
 
@@ -261,7 +285,7 @@ async def test_the_switch_records_content_but_never_a_key(otel, run_with_secrets
     text = otel.text()
     for kind in ("system", "prompt", "query", "argument", "result", "exception", "echoed"):
         assert f"{kind} {SECRET}" in text
-    assert "bad [hidden] and [hidden]" in text
+    assert "with [hidden] and [hidden]" in text
     assert not any(f"{kind}-{SECRET}" in text for kind in ("key", "tenant", "header"))
 
 

@@ -12,7 +12,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from warmloop.cli.exits import Exit, killed_by
 from warmloop.cli.signals import run_until_stopped
-from warmloop.cli.terminal import WarningHandler, say
+from warmloop.cli.terminal import WarningHandler, say_error
 from warmloop.conversation.errors import ConfigError, WarmloopError
 
 _COMMANDS = {
@@ -39,13 +39,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         code = _dispatch(arguments)
         sys.stdout.flush()
     except (CycloptsError, WarmloopError) as error:
-        say(f"error: {error}", "red")
+        say_error(error)
         return Exit.BAD_INPUT if isinstance(error, CycloptsError | ConfigError) else Exit.FAULT
     except KeyboardInterrupt:
         return killed_by(signal.SIGINT)
-    except BrokenPipeError:
-        # As under `| head`. Python would otherwise complain when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        try:
+            sys.stdout.flush()
+        except OSError:  # Python would complain again when it flushes at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # as under `| head`
+            say_error(error)
         return Exit.FAULT
     finally:
         logger.removeHandler(warnings)

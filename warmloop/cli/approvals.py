@@ -34,12 +34,18 @@ class _Questions:
             if call.tool in self._trusted:
                 return True
             say(f"approve {one_line(call.tool)}", "bold yellow")
-            say(json.dumps(call.arguments, indent=2, ensure_ascii=False))
+            say(_in_full(call, indent=2))
             answer = (await _read_answer()).strip()
             if answer.lower() in ("a", "always"):
                 self._trusted.add(call.tool)
                 return True
             return {"y": True, "yes": True, "n": False, "no": False, "": False}.get(answer.lower(), answer)
+
+
+def _in_full(call: ToolCall, indent: int | None = None) -> str:
+    """The arguments, with invisible characters spelled out too, as they can carry a whole message."""
+    text = json.dumps(call.arguments, indent=indent, ensure_ascii=False)
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
 async def _read_answer() -> str:
@@ -76,8 +82,9 @@ def allow_rule(call: ToolCall, agent: Agent[Any], tools: Sequence[Tool]) -> str 
     return rule if [(tool.id, tool.needs_approval) for tool in permitted] == [(call.tool, False)] else None
 
 
-def explain_pending(call: ToolCall, rule: str | None, *, is_saved: bool) -> None:
-    say(f"approval needed: {one_line(call.tool)} {json.dumps(call.arguments, ensure_ascii=False)}", "yellow")
+def explain_pending(call: ToolCall, rule: str | None, *, is_saved: bool, quotes: bool) -> None:
+    arguments = _in_full(call) if quotes else "(--verbose shows the arguments)"
+    say(f"approval needed: {one_line(call.tool)} {arguments}", "yellow")
     if rule:
         say(f"  to permit this tool, add: --allow {shlex.quote(rule)}")
     else:

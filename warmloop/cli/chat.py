@@ -1,5 +1,6 @@
 """A conversation at the keyboard. Neither Ctrl-C nor a fault ends it: they end only the turn."""
 
+import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable
@@ -18,7 +19,7 @@ from warmloop.cli.approvals import asking
 from warmloop.cli.display import Display, spending
 from warmloop.cli.options import AgentFlags, build_agent
 from warmloop.cli.signals import cancelled_by
-from warmloop.cli.terminal import clean, one_line, say
+from warmloop.cli.terminal import clean, one_line, say, say_error
 from warmloop.conversation.blocks import text_of
 from warmloop.conversation.errors import ConfigError, WarmloopError
 from warmloop.conversation.log import Conversation
@@ -85,8 +86,8 @@ class _Chat:
                 say(f"There is no command {word}. /help lists them.", "yellow")
             elif line:
                 await self._turn(line)
-        except WarmloopError as error:
-            say(f"error: {error}", "red")
+        except (WarmloopError, OSError) as error:
+            say_error(error)
 
     async def _turn(self, prompt: str | None) -> None:
         with Display(streaming=True) as display:
@@ -129,7 +130,8 @@ class _Chat:
         print(f"Tokens so far: {spending(self.conversation.usage, self.conversation.cost)}")
 
     async def _save(self, name: str) -> None:
-        if not name or await (path := await anyio.Path(name).expanduser()).exists():
+        path = anyio.Path(os.path.expanduser(name))  # noqa: ASYNC240, PTH111 (pathlib's raises on an unknown user)
+        if not name or await path.exists():
             raise ConfigError("/save needs the name of a file that doesn't exist yet")
         store = FileStore(path)
         try:

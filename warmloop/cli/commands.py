@@ -36,6 +36,7 @@ def run(
     *,
     stdin: bool = False,
     json: bool = False,
+    verbose: bool = False,
     conversation: File = None,
     approve: CallIds = (),
     refuse: CallIds = (),
@@ -47,6 +48,7 @@ def run(
         prompt: The task. Without it, stdin is read.
         stdin: Add stdin to the prompt.
         json: Print the result as one JSON object.
+        verbose: Show queries, arguments and the text of failures on stderr, even when it is no terminal.
         conversation: Keep the conversation in this file, and go on from what it holds.
         approve: Let this waiting call of a saved conversation run.
         refuse: Refuse this waiting call of a saved conversation.
@@ -55,7 +57,7 @@ def run(
 
     text = read_prompt(prompt, add_stdin=stdin, may_resume=conversation is not None)
     approvals = dict.fromkeys(approve, True) | dict.fromkeys(refuse, False)
-    return run_until_stopped(run_task(flags, text, conversation, approvals, as_json=json))
+    return run_until_stopped(run_task(flags, text, conversation, approvals, as_json=json, verbose=verbose))
 
 
 async def chat(*, conversation: File = None, flags: AgentFlags = AgentFlags()) -> None:

@@ -9,6 +9,7 @@ from warmloop.conversation.blocks import text_of
 from warmloop.conversation.encoding import to_text
 from warmloop.conversation.result import Result, Status
 from warmloop.conversation.usage import Usage, add_known
+from warmloop.telemetry.legible import dollars, message_of
 
 _WIDTH = 200
 _NAMED_TOOLS = 8
@@ -29,9 +30,11 @@ class Display:
     """Shows one run within a `with` block, and at its end what was spent, however it ended.
 
     Text streams only to a terminal. A pipe can't take back a reply that is retried, so it waits for the answer.
+    Off a terminal stderr is likely a log, so it quotes the conversation only when `verbose`.
     """
 
-    def __init__(self, *, streaming: bool) -> None:
+    def __init__(self, *, streaming: bool, verbose: bool = False) -> None:
+        self.quotes = verbose or sys.stderr.isatty()
         self._out = sys.stdout
         self._streaming = streaming
         self._reply: list[str] = []
@@ -63,11 +66,11 @@ class Display:
                 self._reply = []
                 self._note("retry", f"in {event.delay:.1f} s{void}: {event.cause}", "yellow")
             case events.ToolsFound():
-                self._note(*_search(event))
+                self._note(*self._search(event))
             case events.CallStarted(call):
-                self._note("call", f"{call.tool} {to_text(call.arguments)}")
+                self._note("call", f"{call.tool} {to_text(call.arguments)}" if self.quotes else call.tool)
             case events.CallFinished(is_error=True):
-                self._note("failed", f"{event.call.tool}: {_why(event)}", "yellow")
+                self._note("failed", self._failure(event), "yellow")
             case events.SteppedDown():
                 self._note("without", f"{event.feature}: {event.evidence}", "yellow")
             case events.Compacted():
@@ -93,8 +96,25 @@ class Display:
         self._end_line()
         text, self._reply = self._answer + "".join(self._reply), []
         self._answer = "" if stop_reason in ("tool_use", "refusal") else text
-        if stop_reason == "tool_use" and text.strip() and not self._streaming:
+        if stop_reason == "tool_use" and text.strip() and self.quotes and not self._streaming:
             self._note("says", text)
+
+    def _search(self, found: events.ToolsFound) -> tuple[str, str]:
+        more = len(found.tools) - _NAMED_TOOLS
+        names = ", ".join(found.tools[:_NAMED_TOOLS]) + (f" and {more} more" if more > 0 else "")
+        if found.query is None:
+            return "load", names
+        query = f'"{one_line(found.query, 60)}" ' if self.quotes else ""
+        return "search", f"{query}found {names or 'nothing'}"
+
+    def _failure(self, finished: events.CallFinished) -> str:
+        """The user may see an exception's text, which the model may not."""
+        tool, told, error = finished.call.tool, text_of(finished.content), finished.exception
+        if not self.quotes:
+            return f"{tool}: {type(error).__name__}" if error else tool
+        if error is None or message_of(error) in told:
+            return f"{tool}: {told}"
+        return f"{tool}: {type(error).__name__}: {error}"
 
     def _note(self, label: str, text: str, style: str = "dim") -> None:
         self._end_line()
@@ -118,21 +138,3 @@ def spending(usage: Usage, cost: float | None) -> str:
 
 def count(tokens: int | None) -> str:
     return "unknown" if tokens is None else f"{tokens:,}"
-
-
-def dollars(cost: float | None) -> str:
-    return "unknown" if cost is None else f"${cost:.4f}"
-
-
-def _search(found: events.ToolsFound) -> tuple[str, str]:
-    more = len(found.tools) - _NAMED_TOOLS
-    names = ", ".join(found.tools[:_NAMED_TOOLS]) + (f" and {more} more" if more > 0 else "")
-    if found.query is None:
-        return "load", names
-    return "search", f'"{one_line(found.query, 60)}": {names or "nothing"}'
-
-
-def _why(finished: events.CallFinished) -> str:
-    """The user may see an exception's text, which the model may not."""
-    told, error = text_of(finished.content), finished.exception
-    return told if error is None or str(error) in told else f"{type(error).__name__}: {error}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from os.path import realpath
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +14,7 @@ from rich.table import Table
 
 from warmloop.cli.terminal import console, one_line, plain, say
 from warmloop.conversation.errors import ConfigError, ConversationError
+from warmloop.telemetry.legible import dollars
 
 if TYPE_CHECKING:
     from warmloop.conversation.log import Conversation
@@ -57,15 +59,15 @@ def report(
 
 
 def _conversations(paths: Sequence[Path], database: str | None) -> Iterator[Conversation]:
-    named = {path.resolve(): path for path in paths if not path.is_dir()}
-    within = {file.resolve(): file for path in paths for file in sorted(path.rglob("*")) if file.suffix in _SUFFIXES}
+    named = {realpath(path): path for path in paths if not path.is_dir()}
+    within = {realpath(file): file for path in paths for file in sorted(path.rglob("*")) if file.suffix in _SUFFIXES}
     for place, file in (named | within).items():
         try:
             yield _load(file)
         except (ConfigError, ConversationError) as error:
             if place in named:
                 raise ConfigError(str(error)) from error
-            say(f"skipped: {error}", "yellow")
+            say(f"skipped: {one_line(str(error))}", "yellow")
     if database:
         from warmloop.worker import stored_conversations
 
@@ -87,18 +89,13 @@ def _write_page(found: list[Conversation], output: Path, inputs: Sequence[Path])
 
     if len(found) != 1:
         raise ConfigError("a page is about one conversation; pick it with --conversation" if found else _NONE)
-    if output.suffix in _SUFFIXES or output.resolve() in map(Path.resolve, inputs):
+    if output.suffix in _SUFFIXES or realpath(output) in map(realpath, inputs):
         raise ConfigError(f"{output} may hold a conversation; give the page a name that ends in .html")
-    try:
-        write_report(found[0], output)
-    except OSError as error:
-        raise ConfigError(f"{output} can't be written: {error.strerror}") from error
+    write_report(found[0], output)
     console().print(plain(str(output)), soft_wrap=True)
 
 
 def _print_tables(overview: Overview) -> None:
-    from warmloop.telemetry.report.ledger import dollars
-
     console().print(
         f"Conversations: {overview.conversations:,}   Requests: {overview.requests:,}   Cost: {dollars(overview.cost)}"
     )

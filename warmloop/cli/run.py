@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -46,16 +46,22 @@ def _read_stdin() -> str:
 
 
 async def run_task(
-    flags: AgentFlags, prompt: str | None, file: Path | None, approvals: Mapping[str, bool], *, as_json: bool
+    flags: AgentFlags,
+    prompt: str | None,
+    file: Path | None,
+    approvals: Mapping[str, bool],
+    *,
+    as_json: bool,
+    verbose: bool,
 ) -> int:
     agent = asking(build_agent(flags))
-    display = Display(streaming=sys.stdout.isatty() and not as_json)
+    display = Display(streaming=sys.stdout.isatty() and not as_json, verbose=verbose)
     options: RunOptions[Any] = {"approvals": approvals, "on_event": display.show}
     conversation = Conversation()
     if file:
         options["store"] = store = FileStore(file)
         conversation = store.load()
-    async with agent:
+    async with agent.client or nullcontext(), agent:
         with display:
             with redirect_stdout(sys.stderr):  # what a tool prints is no part of the answer
                 result = await agent.run(prompt, conversation, **options)
@@ -67,7 +73,7 @@ async def run_task(
             if as_json:
                 print(json.dumps(_as_json(result, rules)), flush=True)
             for call in result.pending:
-                explain_pending(call, rules[call.id], is_saved=file is not None)
+                explain_pending(call, rules[call.id], is_saved=file is not None, quotes=display.quotes)
     return exit_code(result.status)
 
 

@@ -1,19 +1,12 @@
 """Text from tools, servers and the model stays text: it never moves the cursor, sets a title or becomes markup."""
 
 import logging
-import re
 import sys
 
 from rich.console import Console
 from rich.text import Text
 
-# C0 and C1 controls but for tab and newline, the marks that reorder text, and halves of surrogate pairs.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def clean(text: str) -> str:
-    r"""Spell out each control character, as in `\x1b`. Newlines and tabs stay."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+from warmloop.telemetry.legible import clean as clean
 
 
 def one_line(text: str, width: int | None = None) -> str:
@@ -38,9 +31,13 @@ def say(text: str, style: str = "") -> None:
     console(stderr=True).print(plain(text, style), soft_wrap=True)
 
 
+def say_error(error: Exception) -> None:
+    say(f"error: {one_line(str(error))}", "red")
+
+
 class WarningHandler(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
 
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"warning: {record.getMessage()}", "yellow")
+        say(f"warning: {one_line(record.getMessage())}", "yellow")

@@ -1,5 +1,6 @@
 """Token counts. One that an endpoint didn't report is `None`, never zero, and so is any sum that has it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -119,6 +120,10 @@ class CacheDiagnosis:
     def missed_tokens(self) -> int:
         read = self.read_tokens if self.outcome == "partial" else 0
         return max(self.expected_tokens - (read or 0), 0) if self.is_miss else 0
+
+
+def total_lost(diagnoses: Iterable[CacheDiagnosis]) -> float | None:
+    return reduce(add_known, [0.0, *(each.lost for each in diagnoses)])
 
 
 @dataclass(frozen=True, slots=True)

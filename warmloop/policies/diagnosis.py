@@ -32,6 +32,9 @@ Purpose: TypeAlias = Literal["turn", "refresh", "summary", "prefix", "one_off"]
 Explanation: TypeAlias = tuple[CacheCause, str]
 E = TypeVar("E")
 
+SPARE_THE_PREFIX: tuple[CacheCause, ...] = ("compaction", "settings_changed", "history_changed")
+"""The causes that lose only the messages, and so less than an expiry does."""
+
 _SECONDS: dict[Ttl | None, int] = {"5m": 300, "1h": 3_600, None: 0}
 # A gateway's own count of the same prompt can wobble by a few tokens.
 _SLACK_TOKENS = 16
@@ -174,10 +177,12 @@ def _caching_off(exchange: Exchange, usage: Usage) -> Explanation | None:
 
 
 def _why_missed(log: Sequence[Entry], position: int, before: Bill, exchange: Exchange, usage: Usage) -> Explanation:
-    if explanation := _caching_off(exchange, usage) or _rewrite(log, position):
-        return explanation
     idle, lifetime = exchange.at - before.at, before.cache.kept_seconds
-    if lifetime and idle >= lifetime:
+    has_expired = 0 < lifetime <= idle
+    change = _caching_off(exchange, usage) or _rewrite(log, position)
+    if change and not (has_expired and change[0] in SPARE_THE_PREFIX):
+        return change
+    if has_expired:
         return "ttl_expired", f"The last request was {idle:,.0f} s earlier, and its cache lasted {lifetime:,} s."
     if _SECONDS[exchange.ttl] > lifetime:
         return "ttl_changed", f"The cache was written again, to last {exchange.ttl}."

@@ -1,6 +1,8 @@
 """Export for programs that own their process, set up from the `OTEL_*` variables. It never fails or holds up a run."""
 
+import logging
 import os
+import re
 import sys
 import threading
 import time
@@ -16,6 +18,7 @@ log = get_logger(__name__)
 FLUSH_SECONDS = 2.0
 """The longest that an exit waits for a collector."""
 
+_PLACEHOLDER = re.compile(r"%[\d.]*[a-z]")
 _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 
@@ -43,17 +46,47 @@ def _install_providers() -> list[Callable[[], object]]:
     shutdowns = []
     for signal, install in (("traces", _install_tracing), ("metrics", _install_metrics)):
         try:
-            if exporters := [_exporter(signal, name) for name in _exporter_names(signal)]:
-                shutdowns.append(install(exporters))
+            if names := _exporter_names(signal):
+                _relay_sdk_logs()
+                shutdowns.append(install([_exporter(signal, name) for name in names]))
         except Exception as error:
             # The SDK's own messages can quote a variable, and so a collector's key.
             why = error if isinstance(error, _NoExporterError) else f"an OTEL_ variable raised {type(error).__name__}"
-            log.warning("No %s are exported: %s.", signal, why)
+            log.warning("No %s are exported: %s", signal, why)
     return shutdowns
 
 
 class _NoExporterError(Exception):
     pass
+
+
+class _Relay(logging.Handler):
+    """The SDK's warnings quote headers, URLs and replies. Each is passed on once, with only its numbers and names."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (template := str(record.msg)) not in self._said:
+            self._said.add(template)
+            values = map(_harmless, record.args or ())
+            log.warning("OpenTelemetry: %s", _PLACEHOLDER.sub(lambda _: next(values, ""), template))
+
+
+def _harmless(value: object) -> str:
+    if isinstance(value, int | float):
+        return f"{value:g}"
+    if isinstance(value, Exception):
+        return type(value).__name__
+    return str(value) if str(value) in (*os.environ, "spans", "metrics") else "[hidden]"
+
+
+def _relay_sdk_logs() -> None:
+    sdk = logging.getLogger("opentelemetry")
+    if sdk.propagate:
+        sdk.addHandler(_Relay())
+        sdk.propagate = False
 
 
 def _otlp_setting(signal: str, name: str) -> str:
@@ -75,7 +108,9 @@ def _exporter(signal: str, name: str) -> Any:
         name = _OTLP_EXPORTERS[protocol]
     for entry in entry_points(group=f"opentelemetry_{signal}_exporter", name=name):
         return entry.load()(out=sys.stderr) if name == "console" else entry.load()()
-    package = "warmloop[otlp]" if name == "otlp_proto_http" else f"opentelemetry-exporter-{name.replace('_', '-')}"
+    if name == "otlp_proto_http":
+        raise _NoExporterError('OTLP needs the `otlp` extra: pip install ".[otlp]"')
+    package = f"opentelemetry-exporter-{name.replace('_', '-')}"
     raise _NoExporterError(f"the exporter {name!r} is not installed; it comes with {package}")
 
 

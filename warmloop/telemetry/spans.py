@@ -7,13 +7,13 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from opentelemetry import context, propagate, trace
-from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode
+from opentelemetry.trace import NoOpTracer, Span, SpanKind, StatusCode, Tracer
 
 Attributes: TypeAlias = Mapping[str, Any]
 
 _tracer = trace.get_tracer("warmloop")
 _STACK_FRAMES = 12
-_unmuted: ContextVar[context.Context | None] = ContextVar("unmuted", default=None)
+_is_muted = ContextVar("is_muted", default=False)
 
 
 @contextmanager
@@ -78,19 +78,33 @@ def mcp_connection(server: str) -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """Leave unsampled the spans that a library starts in this block. The MCP SDK's quote what servers say."""
-    ours = trace.get_current_span().get_span_context()
-    unsampled = NonRecordingSpan(SpanContext(ours.trace_id, ours.span_id, is_remote=False))
-    token = _unmuted.set(context.get_current())
+    """The MCP SDK makes no spans in this block, as they quote what servers say. A server's then hang under ours."""
+    from mcp.shared import _otel
+
+    # The SDK has no switch, and a sampler need not heed an unsampled parent.
+    if not isinstance(_otel._tracer, _UnlessMuted):
+        _otel._tracer = _UnlessMuted(_otel._tracer)
+    token = _is_muted.set(True)
     try:
-        with trace.use_span(unsampled):
-            yield
+        yield
     finally:
-        _unmuted.reset(token)
+        _is_muted.reset(token)
+
+
+class _UnlessMuted(NoOpTracer):
+    """Leaves the host's own use of the SDK traced as before."""
+
+    def __init__(self, real: Tracer) -> None:
+        self._real = real
+
+    def start_span(self, *args: Any, **kwargs: Any) -> Span:
+        if _is_muted.get():
+            return super().start_span(*args, **kwargs)
+        return self._real.start_span(*args, **kwargs)
 
 
 def trace_context() -> dict[str, str]:
-    """The `traceparent` and its companions for a server, as they were outside `muted`."""
+    """The `traceparent` and its companions for a server."""
     carrier: dict[str, str] = {}
-    propagate.inject(carrier, _unmuted.get())
+    propagate.inject(carrier)
     return carrier

@@ -11,7 +11,7 @@ from warmloop.cli.clients import client_from_environment
 from warmloop.cli.demo.company import company
 from warmloop.cli.demo.edited import run_with_edited_list
 from warmloop.cli.demo.task import LATER_TASKS, SYSTEM, TASK, model
-from warmloop.cli.display import Display, count, dollars
+from warmloop.cli.display import Display, count
 from warmloop.cli.exits import Exit, exit_code
 from warmloop.cli.terminal import console, one_line
 from warmloop.conversation.encoding import Json
@@ -21,6 +21,7 @@ from warmloop.conversation.log import Conversation
 from warmloop.conversation.usage import Usage
 from warmloop.runtime.agent import Agent
 from warmloop.runtime.builtin import SEARCH_TOOLS
+from warmloop.telemetry.legible import dollars
 from warmloop.telemetry.report import write_report
 from warmloop.testing import Emulator, Request
 
@@ -80,7 +81,7 @@ async def on_a_real_model(model_name: str | None, report: Path) -> int:
     print(f"This calls {one_line(agent.model)} on your key, and stops at ${_LIVE_COST_LIMIT:.2f}.")
     print("The two baselines are left out, as they would cost more.\n")
     _introduce(agent)
-    with Display(streaming=False) as display:
+    with Display(streaming=False, verbose=True) as display:
         result = await agent.run(TASK, on_event=display.show)
         display.print_answer(result)
     if requests := list(_rows_in(result.conversation)):

@@ -16,13 +16,16 @@ from structlog.contextvars import bound_contextvars, get_contextvars
 
 from warmloop.conversation.blocks import text_block, text_of
 from warmloop.conversation.encoding import Json, estimate_tokens
-from warmloop.conversation.entries import Discovery, Entry, Preload, Reply, StepDown, Summary
+from warmloop.conversation.entries import Answer, Discovery, Entry, Preload, Reply, StepDown, Summary
 from warmloop.conversation.events import CallFinished, CallStarted, Compacted, Event, ToolsFound
 from warmloop.conversation.result import Result, ToolCall
 from warmloop.conversation.searches import Search, searches_in
+from warmloop.conversation.usage import total_lost
+from warmloop.runtime.builtin import RESERVED_NAMES
 from warmloop.runtime.tracing.chat import provider
 from warmloop.runtime.tracing.opt_in import disclose
 from warmloop.telemetry import content, metrics, spans
+from warmloop.telemetry.legible import message_of
 from warmloop.telemetry.logs import get_logger
 
 if TYPE_CHECKING:
@@ -41,7 +44,7 @@ _LISTED_TOOLS = 10
 @dataclass(slots=True)
 class _Tally:
     calls: int = 0
-    running: set[str] = field(default_factory=set)
+    started: set[str] = field(default_factory=set)
     unused: set[str] = field(default_factory=set)
 
 
@@ -107,7 +110,7 @@ def _exchange(run: Run, result: Result[Any]) -> Json:
 
 def _close_run(run: Run, tally: _Tally, labels: Json, seconds: float) -> None:
     # Tokens stand on `chat` spans alone, as a backend adds up all that it finds.
-    lost = sum(each.lost or 0.0 for each in run.cache)
+    lost = total_lost(run.cache)
     spans.annotate({"warmloop.run.cost": run.cost, "warmloop.run.lost": lost, "warmloop.run.unused": len(tally.unused)})
     metrics.run_duration.record(seconds, labels)
     metrics.run_requests.record(len(run.cache), labels)
@@ -161,14 +164,7 @@ def _disclose_call(run: Run, call: ToolCall, blocks: Iterable[Json], error: Exce
 
 
 def _disclose_error(run: Run, error: BaseException) -> None:
-    disclose(run, trace.get_current_span(), lambda: {"exception.message": _message_of(error)})
-
-
-def _message_of(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:  # the application's own `__str__`
-        return ""
+    disclose(run, trace.get_current_span(), lambda: {"exception.message": message_of(error)})
 
 
 def observe_event(run: Run, event: Event) -> None:
@@ -176,14 +172,14 @@ def observe_event(run: Run, event: Event) -> None:
     match event:
         case CallStarted(call):
             tally.calls += 1
-            tally.running.add(call.id)
+            tally.started.add(call.id)
             tally.unused.discard(call.tool)
-        case CallFinished(call) if call.id in tally.running:
-            tally.running.remove(call.id)
+        case CallFinished(call) if call.id in tally.started:
+            tally.started.remove(call.id)
         case CallFinished(call):
             tally.unused.discard(call.tool)
             # The name of a tool that doesn't exist is the model's own text.
-            name = call.tool if run.session.catalog.get(call.tool) else "unknown"
+            name = call.tool if call.tool in RESERVED_NAMES or run.session.catalog.get(call.tool) else "unknown"
             with spans.span(
                 "warmloop.refusal", {"warmloop.refusal.tool": name, "gen_ai.tool.call.id": call.id}
             ) as span:
@@ -203,6 +199,8 @@ def observe_entry(run: Run, entry: Entry) -> None:
         with spans.span("warmloop.search") if search.is_server else nullcontext():
             _observe_search(run, search)
     match entry:
+        case Answer() if (call := run.state.calls.get(entry.call_id)) and call.started and (tally := _tally.get(None)):
+            tally.started.add(call.id)  # one that an earlier run began was interrupted, not refused
         case Reply() if any(block["type"] == "compaction" for block in entry.blocks):
             spans.mark("warmloop.compaction", {"warmloop.compaction.server": True})
         case Preload():

@@ -1,7 +1,8 @@
 """The figure, as plain data for Plotly. It reads markup in its labels, so no query or tool name goes into one."""
 
 from warmloop.conversation.encoding import Json
-from warmloop.telemetry.report.ledger import Ledger, Request, dollars
+from warmloop.telemetry.legible import dollars
+from warmloop.telemetry.report.ledger import Ledger, Request
 
 _SERIES = (
     ("Read from the cache", "cache_read_input_tokens", "#9cc3e0"),

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from warmloop.conversation.entries import Reply
 from warmloop.conversation.usage import Usage
+from warmloop.policies.diagnosis import SPARE_THE_PREFIX
 from warmloop.telemetry.report.ledger import Request, priced_as
 
 _LOSES_ALL = (
@@ -21,7 +22,6 @@ _LOSES_ALL = (
     "system_changed",
     "system_unstable",
 )
-_LOSES_MESSAGES = ("compaction", "settings_changed", "history_changed")
 
 
 class Estimate(NamedTuple):
@@ -41,7 +41,7 @@ def with_everything_loaded(requests: Sequence[Request]) -> Estimate | None:
         cause, tools = bill.cache.cause, 0 if bill.cache.cause == "one_off" else bill.catalog_tokens
         if cause in _LOSES_ALL:
             cached = 0
-        elif cached is None or cause in _LOSES_MESSAGES:
+        elif cached is None or cause in SPARE_THE_PREFIX:
             cached = tools
         if _only_searches(request):
             continue

@@ -152,7 +152,3 @@ def _describe(search: Search) -> str:
 
 def priced_as(bill: Bill) -> Model:
     return model_named(bill.model, Prices(*bill.own_prices) if bill.own_prices else None)
-
-
-def dollars(amount: float | None) -> str:
-    return "unknown" if amount is None else f"${amount:,.{4 if 0 < abs(amount) < 1 else 2}f}"

@@ -5,10 +5,13 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
+from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.log import Conversation
+from warmloop.conversation.usage import total_lost
+from warmloop.telemetry.legible import clean, dollars
 from warmloop.telemetry.report.chart import figure
 from warmloop.telemetry.report.estimate import with_everything_loaded
-from warmloop.telemetry.report.ledger import dollars, misses_by_cause, read_ledger
+from warmloop.telemetry.report.ledger import misses_by_cause, read_ledger
 
 
 def write_report(conversation: Conversation, path: Path, note: str = "") -> None:
@@ -17,7 +20,9 @@ def write_report(conversation: Conversation, path: Path, note: str = "") -> None
     diagnoses = [request.bill.cache for request in ledger.requests]
     loads_everything = prefix is not None and prefix.delivery == "eager"
     read, total = usage.cache_read_input_tokens, usage.total_input_tokens
-    environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
+    environment = Environment(
+        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, finalize=_cleaned
+    )
     environment.filters |= {"dollars": dollars, "thousands": "{:,}".format}
     page = environment.get_template("page.html.jinja").render(
         conversation=conversation,
@@ -26,11 +31,19 @@ def write_report(conversation: Conversation, path: Path, note: str = "") -> None
         ledger=ledger,
         read_share=read / total if read is not None and total else None,
         misses=sum(each.is_miss for each in diagnoses),
-        lost=None if any(each.lost is None for each in diagnoses) else sum(each.lost or 0 for each in diagnoses),
+        lost=total_lost(diagnoses),
         causes=misses_by_cause(diagnoses),
         loads_everything=loads_everything,
         estimate=None if loads_everything else with_everything_loaded(ledger.requests),
         figure=figure(ledger) if ledger.requests else None,
         plotly=get_plotlyjs(),
     )
-    path.write_text(page, encoding="utf-8", errors="replace")
+    try:
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"{path} can't be written: {error.strerror}") from error
+
+
+def _cleaned(value: object) -> object:
+    """Escaping leaves the marks that reverse text. Markup, a subclass of `str`, is the template's own."""
+    return clean(value) if type(value) is str else value
