@@ -13,6 +13,7 @@ from meddler import Meddler, error, is_turn
 from warmloop import Agent, ConfigError, ModelError
 from warmloop.conversation.events import TextDelta
 from warmloop.runtime import probe
+from warmloop.runtime.endpoint import default_client
 from warmloop.testing import Fault, Reply, Say, Search
 
 KEY = "sk-dummy-0123456789abcdef"
@@ -200,3 +201,9 @@ async def test_a_long_reply_before_a_small_discovery_raises_no_doubt(api, behind
     api.script = [Reply(Say("Let me look. " * 300), Search("refund_order")), Say("Done")]
 
     assert (losses(await agent.run("Go")), len(probes(api))) == ({}, 1)
+
+
+def test_a_base_url_that_cannot_be_parsed_is_named(monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", "http://127.0.0.1:port")
+    with pytest.raises(ConfigError, match="ANTHROPIC_BASE_URL"):
+        default_client()

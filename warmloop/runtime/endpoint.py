@@ -19,7 +19,7 @@ from warmloop.runtime.settings import Client
 from warmloop.runtime.stream import StreamReader
 from warmloop.tools.connector import Connector
 
-__all__ = ["AFFINITY_HEADER", "Endpoint", "RequestError"]
+__all__ = ["AFFINITY_HEADER", "Endpoint", "RequestError", "default_client"]
 
 AFFINITY_HEADER = "x-litellm-session-id"
 """LiteLLM sends all requests with one value of this to one backend, and so to one cache."""
@@ -27,6 +27,14 @@ AFFINITY_HEADER = "x-litellm-session-id"
 _MEGABYTE = 1_000_000
 
 _sending = ContextVar("warmloop_sending", default=False)
+
+
+def default_client() -> anthropic.AsyncAnthropic:
+    try:
+        return anthropic.AsyncAnthropic()
+    except httpx2.InvalidURL:
+        # The parser's own words may quote a password.
+        raise ConfigError("ANTHROPIC_BASE_URL is not a valid URL: check its host and port") from None
 
 
 class Endpoint:
