@@ -6,12 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import anyio
-from anthropic import AsyncAnthropic
 from anyio.abc import TaskGroup
 
 from warmloop.conversation.encoding import Json
 from warmloop.policies.models import Model, model_named
-from warmloop.runtime.endpoint import Endpoint
+from warmloop.runtime.endpoint import Endpoint, default_client
 from warmloop.runtime.knowledge import Knowledge, knowledge_of
 from warmloop.runtime.settings import Settings
 from warmloop.telemetry.logs import get_logger
@@ -60,7 +59,7 @@ class Session:
 @asynccontextmanager
 async def open_session(settings: Settings[Any]) -> AsyncIterator[Session]:
     async with AsyncExitStack() as stack:
-        client = settings.client or await stack.enter_async_context(AsyncAnthropic())
+        client = settings.client or await stack.enter_async_context(default_client())
         endpoint = Endpoint(client, settings.connectors)
         catalog = settings.catalog.fork() if settings.catalog.servers else settings.catalog
         connections = Connections(catalog)
