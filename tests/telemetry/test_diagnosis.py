@@ -188,6 +188,18 @@ async def test_without_counts_the_outcome_is_unknown(api, shop, fault):
     assert {(each.outcome, each.lost) for each in result.cache} == {("unknown", None)}
 
 
+@pytest.mark.parametrize(
+    ("name", "nonsense"), [("output_tokens", 0), ("input_tokens", "40"), ("input_tokens", -1), ("output_tokens", True)]
+)
+async def test_a_count_that_cannot_be_true_is_unknown(shop, name, nonsense):
+    usage = {"input_tokens": 40, "cache_read_input_tokens": 0, "cache_creation_input_tokens": 0, "output_tokens": 2}
+    reply = {"content": [{"type": "text", "text": "Hi"}], "stop_reason": "end_turn", "usage": usage | {name: nonsense}}
+    gateway = httpx2.AsyncClient(transport=httpx2.MockTransport(lambda _: httpx2.Response(200, json=reply)))
+    client = AsyncAnthropic(api_key="dummy", base_url="http://127.0.0.1", http_client=gateway)
+    result = await shop(client=client, tools=[], system="").run("Hello")
+    assert (result.text, getattr(result.usage, name), result.cost) == ("Hi", None, None)
+
+
 @pytest.mark.parametrize(("prices", "is_priced"), [(None, False), (Prices(2, 10, 0.2, 2.5, 4), True)])
 async def test_without_prices_the_loss_is_unknown(api, shop, prices, is_priced):
     api.script, api.aliases = answer, {"prod": "claude-sonnet-5-6"}

@@ -15,6 +15,11 @@ def add_known(first: Number | None, second: Number | None) -> Number | None:
     return None if first is None or second is None else first + second
 
 
+def _count(counts: object, name: str) -> int | None:
+    value = counts.get(name) if isinstance(counts, dict) else None
+    return value if type(value) is int and value >= 0 else None
+
+
 @dataclass(frozen=True, slots=True)
 class Usage:
     """As in the API, `input_tokens` leaves out what was read from the cache or written to it."""
@@ -36,17 +41,17 @@ class Usage:
     def iterations(cls, usage: Json) -> list["Usage"]:
         """What each pass of the model used. The last one's input is the size of the context."""
         *earlier, last = usage.get("iterations") or [usage]
-        searches = (usage.get("server_tool_use") or {}).get("web_search_requests") or 0
+        searches = _count(usage.get("server_tool_use"), "web_search_requests") or 0
         return [*map(cls._read, earlier), cls._read(last, searches)]
 
     @classmethod
     def _read(cls, counts: Json, searches: int = 0) -> "Usage":
         usage = cls(
-            counts.get("input_tokens"),
-            counts.get("cache_read_input_tokens"),
-            counts.get("cache_creation_input_tokens"),
-            counts.get("output_tokens"),
-            (counts.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0,
+            _count(counts, "input_tokens"),
+            _count(counts, "cache_read_input_tokens"),
+            _count(counts, "cache_creation_input_tokens"),
+            _count(counts, "output_tokens"),
+            _count(counts.get("cache_creation"), "ephemeral_1h_input_tokens") or 0,
             searches,
         )
         # No request is empty, so zeros throughout come from a gateway that didn't count.

@@ -25,10 +25,12 @@ _catalog_sizes: "WeakKeyDictionary[Catalog, tuple[object, int]]" = WeakKeyDictio
 def bill_for(run: Run, purpose: Purpose, estimated_tokens: int, message: Json, at: float) -> Bill:
     state, model = run.state, run.session.model
     usage, cost, cache = UNKNOWN_USAGE, None, CacheDiagnosis(detail="The endpoint reports no usable token counts.")
-    if message.get("usage") and Feature.USAGE not in run.lost:
-        usage = Usage.reported(message["usage"])
+    if (counts := message.get("usage")) and Feature.USAGE not in run.lost:
+        if message.get("content") and counts.get("output_tokens") == 0:
+            counts = counts | {"output_tokens": None}  # a gateway didn't count what it plainly sent
+        usage = Usage.reported(counts)
         # Each pass of the model is priced by the size of its own prompt.
-        cost = reduce(add_known, map(model.cost, Usage.iterations(message["usage"])))
+        cost = reduce(add_known, map(model.cost, Usage.iterations(counts)))
         ttl = state.options.ttl if state.options else None
         cache = diagnose(run.conversation.entries, Exchange(purpose, at, ttl, model, estimated_tokens, message))
     own_prices = astuple(run.settings.prices) if run.settings.prices else ()

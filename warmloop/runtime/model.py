@@ -20,7 +20,8 @@ from warmloop.policies.diagnosis import Purpose
 from warmloop.policies.probe import COMPACTION_BETA
 from warmloop.runtime import tracing
 from warmloop.runtime.billing import bill_for
-from warmloop.runtime.endpoint import AFFINITY_HEADER, RequestError
+from warmloop.runtime.endpoint import AFFINITY_HEADER
+from warmloop.runtime.failures import RequestError
 from warmloop.runtime.rendering import render
 from warmloop.runtime.run import Run
 from warmloop.runtime.stream import StreamReader
