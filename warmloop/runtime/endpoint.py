@@ -19,8 +19,6 @@ from warmloop.runtime.settings import Client
 from warmloop.runtime.stream import StreamReader
 from warmloop.tools.connector import Connector
 
-__all__ = ["AFFINITY_HEADER", "Endpoint", "RequestError", "default_client"]
-
 AFFINITY_HEADER = "x-litellm-session-id"
 """LiteLLM sends all requests with one value of this to one backend, and so to one cache."""
 
@@ -58,8 +56,9 @@ class Endpoint:
     ) -> Mapping[str, str]:
         """Feed a whole response to `reader`, and return its headers."""
         with _unlogged(), as_our_errors(self._connectors):
-            events = await self._client.post(
-                "/v1/messages", **self._arguments(body, headers), stream=True, stream_cls=AsyncStream[Any]
+            # With `object`, and no other type, the SDK hands each event over as parsed.
+            events: AsyncStream[Any] = await self._client.post(
+                "/v1/messages", **self._arguments(body, headers), stream=True, stream_cls=AsyncStream[object]
             )
             async with events:
                 on_start()
