@@ -144,6 +144,7 @@ async def test_a_history_that_fits_in_no_request_is_summarised_in_pieces(api, ag
     pieces = [said(each) for each in summaries(api) if each.status == 200]
     assert result.text == "Still here"
     assert len(pieces) > 3
+    assert all(size(each) + each.body["max_tokens"] <= 10_000 for each in summaries(api) if each.status == 200)
     assert all(any(f"{tool.name} says" in piece for piece in pieces) for tool in TOOLS)
     assert all("Your summary of the part before" in piece for piece in pieces[1:])
 
@@ -250,6 +251,34 @@ async def test_a_summary_has_room_however_short_replies_are_kept(api, agent):
     api.script, api.summary = [*PAST_THE_TRIGGER, Say("Done")], Say(f"<summary>{filler(1_000)}</summary>")
     api.expect = {"rewrites": 1}
     assert logged((await agent(max_tokens=500).run("Go")).conversation, Summary)
+
+
+async def test_summaries_that_keep_failing_thin_out_across_runs_and_reloads(api, agent):
+    api.script, api.summary = [*[read("ledger", 3_000)] * 4, *[Say("Yes")] * 16], Say("No tags")
+    made = agent()
+    conversation = (await made.run("Go")).conversation
+    for _ in range(15):
+        conversation = (await made.run("More", Conversation.from_json(conversation.to_json()))).conversation
+    assert len(summaries(api)) == 3
+
+
+async def test_a_summary_after_the_apis_own_takes_its_place(api, agent):
+    api.script, api.expect = [*[read("ledger", 20_000)] * 3, Say("One"), Say("Two")], {"rewrites": 2}
+    made = agent(compaction=Compaction(trigger_tokens=50_000, server=True))
+    conversation = (await made.run("Go")).conversation
+    assert await made.compact(conversation)
+    await made.run("More", conversation)
+    assert '"compaction"' not in said(turns(api)[-1])  # the API would ignore all before that block
+
+
+async def test_side_requests_go_to_the_agents_model_and_not_to_the_one_in_the_log(api, agent):
+    api.script, api.expect = [read("ledger", 3_000), Say("Done")], {"rewrites": 1}
+    conversation = (await agent(model="claude-opus-5").run("Go")).conversation
+    made = agent()
+    assert await made.warm(conversation) is None
+    assert await made.compact(conversation)
+    assert [each.body["model"] for each in summaries(api)] == [made.model]
+    assert conversation.cost + (await made.warm()).cost == pytest.approx(api.cost)
 
 
 async def test_an_endpoint_that_cannot_compact_gets_a_summary_from_the_client(api, agent):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from warmloop.conversation.entries import Prompt, Reply
+from warmloop.conversation.entries import Entry, Prompt, Reply, SideRequest, Summary
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.state import Item, Round
 from warmloop.conversation.usage import Usage
@@ -15,9 +15,11 @@ SUMMARY_TOKENS = 8_000
 
 _SAFE_SHARE_OF_WINDOW = 0.75  # leaves room for one more round, and then for the summary
 _EARLY_SHARE_OF_TRIGGER = 1 / 3
+_RESTORED_SHARE_OF_WINDOW = 0.25
 _KEPT_SHARE = 0.1
 _WORTHWHILE_SHARE = 0.3
 _HIDDEN_PROMPT_TOKENS = 2_000
+_MOST_DOUBLINGS = 6
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,7 +29,7 @@ class Compaction:
     trigger_tokens: int = DEFAULT_TRIGGER
     """Compact above this size, or above three quarters of the model's window if that is less."""
     restore_tokens: int = 15_000
-    """The budget for the schemas of the tools that were in use."""
+    """The budget for the schemas of the tools that were in use, or a quarter of the window if that is less."""
     instructions: str = ""
     """What the summary must preserve, beyond the usual."""
     early: bool | None = None
@@ -49,6 +51,10 @@ class Compaction:
         """The trigger once the cache has lapsed, when the whole context has to be paid for again either way."""
         is_on = cache_ttl == "auto" if self.early is None else self.early
         return int(self.trigger(window) * _EARLY_SHARE_OF_TRIGGER) if is_on else None
+
+    def restored_tokens(self, window: int) -> int:
+        """Schemas that came back to fill the window would crowd out every new tool, however often it is found."""
+        return min(self.restore_tokens, int(window * _RESTORED_SHARE_OF_WINDOW))
 
     def kept_tokens(self, window: int, size: int) -> int:
         return int(min(self.trigger(window), size) * _KEPT_SHARE)
@@ -77,7 +83,8 @@ def cut(context: Sequence[Item], sizes: Sequence[int], kept_tokens: int) -> int:
         kept += sizes[index]
         if kept > kept_tokens and chosen < len(context):
             break
-        if _starts_round(context[index - 1], context[index]):
+        # The API's own compaction leaves the user's request on both sides of its block, under one position.
+        if _starts_round(context[index - 1], context[index]) and context[index] is not context[0]:
             chosen = index
     return chosen if chosen < len(context) else 0
 
@@ -90,6 +97,20 @@ def _starts_round(before: Item, item: Item) -> bool:
 def is_worthwhile(freed: int, total: int) -> bool:
     """Without this, a large prefix would bring on a summary at every turn."""
     return freed >= total * _WORTHWHILE_SHARE
+
+
+def is_backing_off(log: Sequence[Entry]) -> bool:
+    """Each summary that was paid for in vain doubles the number of replies until the next try."""
+    failures = replies = 0
+    for entry in reversed(log):
+        match entry:
+            case Summary():
+                break
+            case SideRequest("summary"):
+                failures += 1
+            case Reply() if not failures:
+                replies += 1
+    return failures > 0 and replies < 2 ** min(failures + 1, _MOST_DOUBLINGS)
 
 
 def within_budget(sizes: Iterable[int], budget: int) -> list[int]:

@@ -14,13 +14,15 @@ from warmloop.policies.compaction import (
     Compaction,
     context_tokens,
     cut,
+    is_backing_off,
     is_worthwhile,
 )
 from warmloop.policies.delivery import Feature
 from warmloop.policies.fallback import is_too_long
 from warmloop.runtime import tracing
-from warmloop.runtime.endpoint import RequestError
+from warmloop.runtime.failures import RequestError
 from warmloop.runtime.model import Request, headers, next_request, send
+from warmloop.runtime.options import settle_options
 from warmloop.runtime.prefix import settle_prefix
 from warmloop.runtime.rendering import render
 from warmloop.runtime.run import Run
@@ -64,13 +66,13 @@ async def compact_if_due(run: Run) -> None:
     index = cut(state.context, rendering.sizes, policy.kept_tokens(window, rendering.tokens))
     if not is_worthwhile(_history_tokens(run, index) - _returning_tokens(run, index, policy), rendering.tokens):
         return
+    if is_backing_off(run.conversation.entries):
+        return
     try:
-        compacted = await _compact(run, index)
+        await _compact(run, index)
     except RequestError as error:
         log.warning("A summary failed, and the history stays as it is.", status=error.status)
-        compacted = False
-    if not compacted:
-        run.next_summary_turn = 2 * run.turns + 2  # each try costs a request, so they thin out
+        run.next_summary_turn = 2 * run.turns + 2  # an error costs no money, but its retries take time
 
 
 async def compact_now(run: Run, *, overflowed: bool = False) -> bool:
@@ -78,6 +80,9 @@ async def compact_now(run: Run, *, overflowed: bool = False) -> bool:
     state, policy, window = run.state, run.settings.compaction or Compaction(), run.session.model.window
     if state.mid_turn or state.prefix is None:
         return False
+    if state.prefix.model != run.settings.model:  # the agent knows the window and the prices of its own model only
+        await settle_prefix(run, state.prefix.wanted, run.lost)
+        await settle_options(run, run.lost)
     rendering = render(run.conversation)
     index = cut(state.context, rendering.sizes, policy.kept_tokens(window, rendering.tokens))
     if overflowed:
@@ -115,7 +120,8 @@ def _returning_tokens(run: Run, index: int, policy: Compaction) -> int:
     """Of the history before a cut, the schemas that will be loaded again at once."""
     carriers = (each for each in _entries(run.state.context[:index]) if isinstance(each, Reply | Answer))
     used = (found for each in carriers for found in each.found if found.tool in run.state.last_used)
-    return min(sum(estimate_tokens(found.definition) for found in used), policy.restore_tokens)
+    budget = policy.restored_tokens(run.session.model.window)
+    return min(sum(estimate_tokens(found.definition) for found in used), budget)
 
 
 @tracing.step("compaction")
@@ -142,14 +148,16 @@ async def _compact(run: Run, index: int, *, overflowed: bool = False) -> bool:
 async def _summarise_in_pieces(run: Run, items: Sequence[Item], instruction: str) -> str | None:
     """Fold a history that fits in no request into one summary, as plain text and a piece at a time."""
     rest, summary = transcript(_entries(items)).encode(errors="replace"), ""
-    piece_tokens = run.session.model.window // 2
+    window = run.session.model.window
+    # Some endpoints count the room for the reply against the window, and the next piece has to hold that reply.
+    piece_tokens, max_tokens = window // 2, min(max(run.settings.max_tokens, SUMMARY_TOKENS), window // 5)
     while rest:
         piece = rest[: int(piece_tokens * BYTES_PER_TOKEN)]
         so_far = f"Your summary of the part before:\n{summary}\n\n" if summary else ""
         text = f"{so_far}<conversation>\n{piece.decode(errors='ignore')}\n</conversation>\n\n{instruction}"
         body = {
             "model": run.settings.model,
-            "max_tokens": max(run.settings.max_tokens, SUMMARY_TOKENS),
+            "max_tokens": max_tokens,
             "stream": True,
             "messages": [{"role": "user", "content": text}],
         }
@@ -159,7 +167,7 @@ async def _summarise_in_pieces(run: Run, items: Sequence[Item], instruction: str
                 return None
             rest = rest[len(piece) :]
         except RequestError as error:
-            piece_tokens = estimate_tokens(text) // 2 if piece_tokens > estimate_tokens(text) else piece_tokens // 2
+            piece_tokens = min(piece_tokens, estimate_tokens(text)) // 2
             if not is_too_long(error.failure) or piece_tokens < _SMALLEST_PIECE:
                 raise
     return summary

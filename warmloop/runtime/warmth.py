@@ -112,6 +112,8 @@ def _can_refresh(run: Run) -> bool:
     state = run.state
     if not (state.prefix and state.options and state.options.ttl) or Feature.CACHING in run.lost:
         return False
+    if state.prefix.model != run.settings.model:
+        return False  # the next turn is a rewrite
     # The request that a server call was waiting for would have the API run that call again.
     resumes_server = any(isinstance(item.speech, Round) and item.speech.exclusive for item in state.context[-2:])
     return not (state.awaits_server or resumes_server) and allows_refresh(state.prefix.settings | state.options.fields)
