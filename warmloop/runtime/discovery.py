@@ -123,7 +123,7 @@ def _available(run: Run, tool_ids: Iterable[str]) -> list[Tool]:
 
 
 def _preload(run: Run) -> Preload | None:
-    state, budget = run.state, (run.settings.compaction or Compaction()).restore_tokens
+    state, budget = run.state, (run.settings.compaction or Compaction()).restored_tokens(run.session.model.window)
     wanted = unseen(run, _available(run, state.evicted), quotes_count=True)
     restored = [wanted[index] for index in within_budget((estimate_tokens(e.definition) for e in wanted), budget)]
     pinned = (tool.id for tool in resident_tools(run.session, "reference"))

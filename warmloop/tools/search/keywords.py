@@ -1,5 +1,6 @@
 """Field-weighted BM25. A tool is tokenised once, however often the catalog around it changes."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -56,7 +57,7 @@ class _BM25:
     def __init__(self, documents: Iterable[Sequence[str]], k1: float, b: float) -> None:
         ids: defaultdict[str, int] = defaultdict(count().__next__)
         # The empty term pads each document, since bm25s divides by their mean length.
-        corpus = [(ids[""], *map(ids.__getitem__, document)) for document in documents]
+        corpus = [array("I", [ids[""], *map(ids.__getitem__, document)]) for document in documents]
         self.ids = dict(ids)
         self._size = len(corpus)
         self._index = bm25s.BM25(k1=k1, b=b)

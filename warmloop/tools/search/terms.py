@@ -1,6 +1,7 @@
 """Queries and tools become terms by the same function, whatever their script or naming style."""
 
 import re
+import sys
 import unicodedata
 from itertools import chain
 
@@ -58,4 +59,5 @@ def _word_terms(word: str) -> tuple[str, ...]:
         if run.isascii() and len(humps := HUMP.findall(run)) > 1:
             parts += map(str.lower, humps)
     # A stemmer can't be shared between threads, and costs little to make.
-    return tuple(Stemmer("english", 0).stemWords([part for part in parts if part not in STOP_WORDS]))
+    stems = Stemmer("english", 0).stemWords([part for part in parts if part not in STOP_WORDS])
+    return tuple(map(sys.intern, stems))
