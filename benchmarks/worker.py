@@ -75,7 +75,7 @@ class Model:
 
 
 def report(what: str, figure: str) -> None:
-    print(f"{what:<34}{figure}   (load {os.getloadavg()[0]:.1f})", flush=True)
+    print(f"{what:<38}{figure}   (load {os.getloadavg()[0]:.1f})", flush=True)
 
 
 async def complete(client: Client, conversation: str, prompt: str) -> None:
