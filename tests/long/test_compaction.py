@@ -74,6 +74,35 @@ async def test_the_most_recently_used_tools_come_back_first_and_the_rest_are_nam
     assert "dd, aa" in preload.note
 
 
+async def test_tools_that_come_back_leave_room_for_new_ones_in_a_small_window(api, agent):
+    tools = [reader(f"tool_{letter}", description=f"{letter} {filler(1_500)}") for letter in "abcdefghijkl"]
+    api.script, api.window = [*(read(tool.name) for tool in tools), Say("Done")], 12_000
+    api.expect = {"rewrites": None}
+    result = await agent(tools=tools, delivery="reference", context_window=12_000).run("Go")
+    assert result.text == "Done"
+    assert len(summaries(api)) < len(tools) / 2
+
+
+async def test_the_reply_that_the_user_is_answering_stays_word_for_word(api, agent):
+    draft = f"Dear Ms Smiht, {filler(1_500)}"
+    api.script, api.expect = [read("ledger", 5_000), Say(draft), Say("Fixed")], {"rewrites": 1}
+    made = agent()
+    conversation = (await made.run("Draft a letter")).conversation
+    api.clock.advance(400)
+    await made.run("Fix the typo", conversation)
+    assert "ledger says" not in said(turns(api)[-1])
+    assert draft in said(turns(api)[-1])
+
+
+async def test_a_summary_in_pieces_reads_attached_text(api, agent):
+    contract = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Due on 3 May"}}
+    api.script, api.window = [Say("Read"), read("ledger", 20_000), Say("Done")], 10_000
+    made = agent(compaction=Compaction())
+    await made.run("Go", (await made.run([contract, "Keep this in mind"])).conversation)
+    api.expect = {"rewrites": 1, "refusals": sum("too long" in (each.error or "") for each in api.requests)}
+    assert any("Due on 3 May" in said(each) for each in summaries(api) if each.status == 200)
+
+
 async def test_parallel_calls_are_never_parted_from_their_results(api, agent):
     api.script = [Reply(read("ledger", 900), read("diary", 900), read("menu", 900))] * 12 + [Say("Done")]
     api.expect = {"rewrites": None}

@@ -66,6 +66,13 @@ def _lines(blocks: Iterable[Json]) -> Iterator[str]:
         match block:
             case {"type": "text", "text": text} | {"type": "compaction", "content": str(text)}:
                 yield text
+            case {"type": "document", "source": {"type": "text", "data": text}}:
+                yield f"[document] {text}"
+            case {"source": {"content": list(inner)}} | {
+                "type": "search_result" | "mcp_tool_result",
+                "content": list(inner),
+            }:
+                yield from _lines(inner)
             case {"id": call_id, "name": name, "input": arguments}:
                 yield f"[call {call_id}] {name} {to_text(arguments)}"
             case {"type": kind} if kind not in THINKING:

@@ -76,12 +76,17 @@ def _ran_server_tools(reply: Reply) -> bool:
     return any("tool_use_id" in block for block in reply.message["content"])
 
 
-def cut(context: Sequence[Item], sizes: Sequence[int], kept_tokens: int) -> int:
-    """The index from which to keep the context: as much as fits, and at least the latest round."""
+def cut(context: Sequence[Item], sizes: Sequence[int], kept_tokens: int, *, overflowed: bool = False) -> int:
+    """The index from which to keep the context: as much as fits, and at least the latest round.
+
+    Unless the window is full, that includes the reply which a new prompt answers.
+    """
     chosen, kept = len(context), 0
+    replies = [index for index, item in enumerate(context) if isinstance(item.speech, Reply)]
+    latest = replies[-1] if replies and not overflowed else len(context) - 1
     for index in range(len(context) - 1, 0, -1):
         kept += sizes[index]
-        if kept > kept_tokens and chosen < len(context):
+        if kept > kept_tokens and chosen <= latest:
             break
         # The API's own compaction leaves the user's request on both sides of its block, under one position.
         if _starts_round(context[index - 1], context[index]) and context[index] is not context[0]:

@@ -84,7 +84,7 @@ async def compact_now(run: Run, *, overflowed: bool = False) -> bool:
         await settle_prefix(run, state.prefix.wanted, run.lost)
         await settle_options(run, run.lost)
     rendering = render(run.conversation)
-    index = cut(state.context, rendering.sizes, policy.kept_tokens(window, rendering.tokens))
+    index = cut(state.context, rendering.sizes, policy.kept_tokens(window, rendering.tokens), overflowed=overflowed)
     if overflowed:
         everything = _history_tokens(run, len(state.context))
         if rendering.tokens - everything > window * _WORST_OVERESTIMATE:
