@@ -5,6 +5,7 @@ import io
 import json
 import threading
 
+import anyio
 import pytest
 from PIL import Image
 
@@ -49,7 +50,11 @@ def play(api):
 async def test_a_server_is_changed_and_killed_in_a_conversation(transport, delivery, start_shop, api, make_agent, play):
     shop = start_shop(transport)
     async with make_agent(tools=[shop.server()], allowed_tools=["mcp__shop"], delivery=delivery) as agent:
-        so_far = await play(agent, Use("mcp__shop__stock", {"name": "refund"}), Use("mcp__shop__refund"))
+        so_far = await play(agent, Use("mcp__shop__stock", {"name": "refund"}))
+        with anyio.fail_after(20):  # over HTTP the change notice has a stream of its own, and may trail the result
+            while "refund" not in [tool.name for tool in await agent.list_tools()]:  # noqa: ASYNC110
+                await anyio.sleep(0.01)
+        await play(agent, Use("mcp__shop__refund"), after=so_far)
         assert last_text(api) == "refund"
 
         await play(agent, Use("mcp__shop__charge", {"then": "die"}), after=so_far)

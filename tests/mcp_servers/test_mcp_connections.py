@@ -4,8 +4,10 @@ import os
 import anyio
 import pytest
 
+from warmloop.policies.permissions import Permissions
 from warmloop.tools.cache import cache_dir
-from warmloop.tools.mcp import McpServer, connections, link, session, stdio, upstream
+from warmloop.tools.catalog import Catalog
+from warmloop.tools.mcp import Connections, McpServer, connections, link, session, stdio, upstream
 from warmloop.tools.tool import ToolError
 
 
@@ -90,6 +92,33 @@ async def test_a_server_that_wont_start_is_reported_once_without_secrets(rough, 
         program.set()
         await eventually(lambda: served.names == ["reply"])
     assert [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING] == [line]
+
+
+async def test_a_crash_shows_nobody_what_the_server_printed_about_calls(rough, serving, caplog, eventually):
+    async with serving(rough().server()) as served:
+        with pytest.raises(ToolError, match=r"exited with code 3\. The outcome is unknown"):
+            await served.call("reply", exit="private words")
+        await eventually(lambda: "exited with code 3" in caplog.text)
+    assert "private words" not in caplog.text
+
+
+async def test_an_answer_that_breaks_the_protocol_still_ends_its_call(rough, serving):
+    async with serving(rough().server()) as served:
+        assert [await served.text("reply", result=each) for each in (None, "bare")] == ["(no output)", "bare"]
+        with pytest.raises(ToolError, match=r"refused the call: .*out of stock"):
+            await served.call("reply", error=["out of stock"])
+        with pytest.raises(ToolError, match=r"sent no valid result\. The outcome is unknown"):
+            await served.call("reply", result={"resultType": "input_required"})
+
+
+async def test_a_server_that_is_denied_as_a_whole_is_never_started(rough):
+    denied, other = rough("denied"), rough("other")
+    connections = Connections(Catalog([denied.server(), other.server()]), Permissions(denied=("mcp__denied",)))
+    async with anyio.create_task_group() as tasks:
+        await tasks.start(connections.serve)
+        await connections.ready(everything=True)
+        tasks.cancel_scope.cancel()
+    assert (len(denied.started), len(other.started)) == (0, 1)
 
 
 async def test_a_missing_working_directory_is_named(rough, serving, tmp_path):

@@ -5,6 +5,7 @@ import anyio
 import pytest
 from mcp.client.oauth import BearerAuth, ClientCredentialsAuth
 
+from warmloop import ConfigError
 from warmloop.tools.cache import cache_dir
 from warmloop.tools.mcp import link
 from warmloop.tools.tool import ToolError
@@ -43,8 +44,7 @@ async def test_identities_never_share_a_connection_and_connections_are_bounded(s
     async def call_as(token):
         seen.append((token, await caller(served, token, seconds=0.02)))
 
-    async with serving(shop.server(headers=bearer, max_connections=3), wait=False) as served:
-        await served.connections.settled(context=USERS[0])
+    async with serving(shop.server(headers=bearer, list_as=USERS[0], max_connections=3)) as served:
         async with anyio.create_task_group() as tasks:
             for token in USERS * 3:
                 tasks.start_soon(call_as, token)
@@ -64,10 +64,7 @@ async def test_a_refused_identity_harms_no_other(shop, serving):
         await anyio.lowlevel.checkpoint()
         return bearer(token)
 
-    async with serving(shop.server(headers=looked_up), wait=False) as served:
-        await served.connections.settled(context="expired-token")
-        assert "HTTP 401" in served.connections.failures["shop"]
-        await served.connections.settled(context=USERS[0])
+    async with serving(shop.server(headers=looked_up, list_as=USERS[0])) as served:
         with pytest.raises(ToolError, match=r"was not made.*HTTP 401 Unauthorized; check its credentials"):
             await caller(served, "expired-token")
         with pytest.raises(ToolError, match=r"getting its headers raised TypeError$"):
@@ -81,6 +78,18 @@ async def test_list_as_lists_before_any_run_and_never_makes_a_runs_calls(shop, s
         assert (await caller(served, USERS[1]))["token"] == f"Bearer {USERS[1]}"
         with pytest.raises(ToolError, match="getting its headers"):
             await caller(served, None)
+
+
+def test_no_users_own_tool_list_is_shared_by_accident(shop):
+    with pytest.raises(ConfigError, match="list_as"):
+        shop.server(headers=bearer)
+
+
+async def test_a_list_fetched_with_one_login_is_not_shown_to_another(shop, serving):
+    async with serving(shop.server(auth=BearerAuth(USERS[0]))) as served:
+        assert served.names
+    async with serving(shop.server(auth=BearerAuth("wrong-token"))) as served:
+        assert (served.names, served.catalog.instructions("shop")) == ([], None)
 
 
 async def test_the_sdks_own_auth_logs_in(shop, serving):

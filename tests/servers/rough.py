@@ -43,6 +43,7 @@ def list_tools(params):
 def call_tool(params):
     arguments = params["arguments"]
     if arguments.get("exit"):
+        print(f"cannot use {arguments}", file=sys.stderr, flush=True)
         os._exit(3)
     for _ in range(arguments.get("notices", 0)):
         send(method="notifications/tools/list_changed")

@@ -90,10 +90,10 @@ def _configured(flags: SourceFlags) -> tuple[Catalog, Permissions]:
 async def _list_tools(catalog: Catalog, permissions: Permissions) -> dict[str, str]:
     from warmloop.tools.mcp import Connections
 
-    connections = Connections(catalog, trust_cache=False)
+    connections = Connections(catalog, permissions, trust_cache=False)
     async with anyio.create_task_group() as tasks:
         await tasks.start(connections.serve)
         await connections.ready(everything=True)
-        failures = {name: why for name, why in connections.failures.items() if not permissions.denies_server(name)}
+        failures = dict(connections.failures)
         tasks.cancel_scope.cancel()
     return failures

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
-from opentelemetry import context, propagate, trace
+from opentelemetry import context, trace
 from opentelemetry.trace import NoOpTracer, Span, SpanKind, StatusCode, Tracer
 
 Attributes: TypeAlias = Mapping[str, Any]
@@ -101,10 +101,3 @@ class _UnlessMuted(NoOpTracer):
         if _is_muted.get():
             return super().start_span(*args, **kwargs)
         return self._real.start_span(*args, **kwargs)
-
-
-def trace_context() -> dict[str, str]:
-    """The `traceparent` and its companions for a server."""
-    carrier: dict[str, str] = {}
-    propagate.inject(carrier)
-    return carrier

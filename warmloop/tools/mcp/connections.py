@@ -5,27 +5,30 @@ from collections.abc import Mapping
 import anyio
 from anyio.abc import TaskStatus
 
+from warmloop.policies.permissions import Permissions
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.mcp.server import McpServer
 from warmloop.tools.mcp.upstream import Upstream
 
 PATIENCE_SECONDS = 10.0
 """How long requests and searches wait for a server, in all. Long enough for a cold `npx`."""
+_NO_RULES = Permissions()
 
 
 class Connections:
     """Keeps the tools of a catalog's MCP servers in that catalog, and callable, while `serve` runs.
 
-    Without `trust_cache`, every server is started and asked for its tools.
+    A server that is denied as a whole is never started. Without `trust_cache`, every other is asked for its tools.
     """
 
-    def __init__(self, catalog: Catalog, *, trust_cache: bool = True) -> None:
+    def __init__(self, catalog: Catalog, permissions: Permissions = _NO_RULES, *, trust_cache: bool = True) -> None:
         self._trust_cache = trust_cache
         failures: dict[str, str] = {}
         self.failures: Mapping[str, str] = failures
         """For each server that is down now, one line that names it and says why."""
+        denied = permissions.denies_server
         servers = [server for server in catalog.servers if isinstance(server, McpServer)]
-        self._upstreams = [Upstream(server, catalog, failures) for server in servers]
+        self._upstreams = [Upstream(server, catalog, failures) for server in servers if not denied(server.name)]
 
     async def serve(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         """Load the cached tool lists, report started, and keep the servers until cancelled."""
@@ -37,17 +40,17 @@ class Connections:
 
     async def ready(self, *, everything: bool = False, context: object = None) -> None:
         """Wait, to a deadline, for the tools of the `always_load` servers, or of all."""
-        await _listed([each for each in self._upstreams if everything or each.server.always_load], context, everything)
+        await _listed([each for each in self._upstreams if everything or each.server.always_load], everything)
 
     async def settled(self, *, context: object = None) -> None:
         """Wait briefly for the servers that have no tool list yet."""
-        await _listed(self._upstreams, context, to_the_end=False)
+        await _listed(self._upstreams, to_the_end=False)
 
 
-async def _listed(upstreams: list[Upstream], context: object, to_the_end: bool) -> None:
+async def _listed(upstreams: list[Upstream], to_the_end: bool) -> None:
     if unlisted := [upstream for upstream in upstreams if not upstream.is_listed]:
         async with anyio.create_task_group() as tasks:
             for upstream in unlisted:
                 # A server's own timeout then comes first, and leaves the cause in `failures`.
                 longer = upstream.server.connect_timeout if to_the_end else 0
-                tasks.start_soon(upstream.listed, PATIENCE_SECONDS + longer, context)
+                tasks.start_soon(upstream.listed, PATIENCE_SECONDS + longer)

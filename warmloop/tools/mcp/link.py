@@ -27,7 +27,7 @@ RELIST_WAIT_SECONDS = 2.0
 
 Identity: TypeAlias = tuple[tuple[str, str], ...]
 """Headers, in sorted order."""
-OnListing: TypeAlias = Callable[["Link", Listing], Awaitable[None]]
+OnListing: TypeAlias = Callable[[Listing], Awaitable[None]]
 
 
 class Link:
@@ -80,7 +80,7 @@ class Link:
                     with anyio.move_on_after(1):
                         await subscribed.wait()
                     subscribed.set()
-                    await self._on_listing(self, await session.list_tools())
+                    await self._on_listing(await session.list_tools())
                     tasks.start_soon(self._follow_changes, session, self._on_listing)
                 starting.deadline = math.inf
                 self._session = session
@@ -97,7 +97,7 @@ class Link:
             pause = RELIST_PAUSE_SECONDS
             try:
                 with anyio.fail_after(self._server.connect_timeout):
-                    await publish(self, await session.list_tools())
+                    await publish(await session.list_tools())
             except (ServerError, TimeoutError, ValueError) as error:
                 # Calls may still work, so the connection and the old list stay.
                 log.info("MCP server %r keeps its old tool list: %s", self._server.name, session.explain(error))

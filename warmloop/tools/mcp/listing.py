@@ -39,7 +39,8 @@ class ListedTools:
     def __init__(self, server: McpServer, catalog: Catalog, call: Callable[[str, Json], Awaitable[Content]]) -> None:
         self._server, self._catalog, self._call = server, catalog, call
         self._by_name: dict[str, tuple[Json, Tool]] = {}
-        self._file = None if callable(server.headers) else ListingFile(server, server.headers)
+        # A list may be made for one user, and only fixed headers tell a later process whose it is.
+        self._file = None if callable(server.headers) or server.auth else ListingFile(server, server.headers)
         self.listing: Listing | None = None
 
     def restore(self) -> bool:

@@ -35,7 +35,7 @@ class Proxy:
 
     def __init__(self, catalog: Catalog, permissions: Permissions, *, list_found: bool = False) -> None:
         self._catalog, self._permissions, self._list_found = catalog, permissions, list_found
-        self._connections = Connections(catalog)
+        self._connections = Connections(catalog, permissions)
         about = f"{lookup.SEARCH_TOOLS['description']} There are tools for:\n{lookup.directory(catalog, permissions)}"
         self._search = WireTool(FIND, about, lookup.SEARCH_TOOLS["input_schema"])
         self._introduced: set[str | None] = set()

@@ -46,7 +46,7 @@ class McpServer:
     connect_timeout: float = 60
     """Seconds to start, log in and list the tools."""
     list_as: object = field(default=None, repr=False)
-    """With a function for `headers`: the context that lists the tools, in place of the first run's."""
+    """With a function for `headers`: the context that lists the tools, for all users alike."""
     max_connections: int = 64
     """With a function for `headers`: how many identities are connected at once."""
     secrets: Sequence[str] = field(default=(), repr=False)
@@ -74,6 +74,8 @@ class McpServer:
             return '"headers" and "auth" need a "url"; a command takes its credentials in "env"'
         if callable(self.headers) and self.auth:
             return 'one "auth" would be shared by every identity; have the "headers" function give the token'
+        if callable(self.headers) and self.list_as is None:
+            return 'all users see one tool list, so give the context that fetches it as "list_as"'
         if self.connect_timeout <= 0 or self.max_connections < 2:
             return '"connect_timeout" must be above 0, and "max_connections" at least 2'
         return None

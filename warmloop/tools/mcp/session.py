@@ -38,6 +38,8 @@ from warmloop.tools.tool import Content, ToolError
 MAX_TOOLS = 20_000
 MAX_PAGES = 1_000
 
+_OUTCOME_UNKNOWN = "The outcome is unknown: the call may have taken effect, so check before repeating it."
+
 
 class Session:
     """Lists and calls a server's tools while `open()` is entered. Any task may call."""
@@ -47,6 +49,7 @@ class Session:
     def __init__(self, server: McpServer, headers: Headers) -> None:
         self._server, self._headers = server, headers
         self._secrets = Secrets(server, headers)
+        self._was_called = False
         self.channel = Channel()
         self.changed = anyio.Event()
         """Set when the tools may differ from the last listing."""
@@ -90,7 +93,7 @@ class Session:
             yield await stack.enter_async_context(transport)
 
     def explain(self, error: BaseException, seen: Exchange | None = None) -> str:
-        """Say in one line what went wrong, with the end of the server's stderr."""
+        """Say in one line what went wrong, with the end of its stderr unless that could quote someone's call."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if self.channel.reason:
@@ -107,7 +110,7 @@ class Session:
             cause = str(error)
         else:
             cause = f"the connection failed with {type(error).__name__}"  # its text may quote a token
-        last_words = self._secrets.line(self.channel.stderr.decode(errors="replace"))
+        last_words = "" if self._was_called else self._secrets.line(self.channel.stderr.decode(errors="replace"))
         return self._secrets.line(cause) + (f". Its stderr ends: {last_words}" if last_words else "")
 
     async def list_tools(self) -> Listing:
@@ -166,6 +169,7 @@ class Session:
 
     async def call(self, name: str, arguments: Json) -> Content | None:
         """Call a tool. None means that the connection was gone, and the call is known not to have run."""
+        self._was_called = True
         with exchange() as seen, spans.muted():
             try:
                 # A lone surrogate would break the transport for every other call too.
@@ -174,6 +178,10 @@ class Session:
                 if seen.never_ran and self.channel.closed.is_set():
                     return None
                 raise ToolError(self._call_failure(error, seen)) from None
+            except ValidationError:
+                raise ToolError(
+                    f"MCP server {self._server.name!r} asked for input, or sent no valid result. {_OUTCOME_UNKNOWN}"
+                ) from None
             except OAuthError as error:
                 raise ToolError(f"MCP server {self._server.name!r}: {self.explain(error)}") from error
         content = await anyio.to_thread.run_sync(to_content, seen.result)
@@ -184,19 +192,14 @@ class Session:
     def _call_failure(self, error: MCPError, seen: Exchange) -> str:
         server = f"MCP server {self._server.name!r}"
         if isinstance(error, ConnectionClosedError) or (seen.status or 0) >= 500:
-            return (
-                f"The connection to {server} failed during the call: {self.explain(error, seen)}. "
-                "The outcome is unknown: the call may have taken effect, so check before repeating it."
-            )
+            return f"The connection to {server} failed during the call: {self.explain(error, seen)}. {_OUTCOME_UNKNOWN}"
         status = f" ({answered(seen.status)})" if seen.status else ""
         return f"{server} refused the call{status}: {self._secrets.hide(str(error))}"
 
 
 async def _keep_raw_result(message: MCPMessage[Any], call_next: SendNext) -> Json:
     """Take lists and results before the SDK checks them: it drops a whole one for a single bad item."""
-    # The SDK's own span is muted, so the server's spans hang under ours.
-    carrier = spans.trace_context() if message.method == "tools/call" else {"traceparent": None}
-    result = await call_next(message.with_meta(carrier) if "traceparent" in message.meta else message)
+    result = await call_next(message)
     seen = current_exchange.get()
     if not seen or result.get("resultType", "complete") != "complete":
         return result

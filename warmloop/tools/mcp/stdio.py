@@ -17,7 +17,7 @@ from anyio.abc import ByteReceiveStream, ByteSendStream, Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
-from mcp.types import jsonrpc_message_adapter
+from mcp.types import INTERNAL_ERROR, jsonrpc_message_adapter
 
 from warmloop.tools.mcp.channel import MAX_MESSAGE_BYTES, Channel, Outgoing
 from warmloop.tools.mcp.server import McpServer, ServerError
@@ -160,7 +160,13 @@ async def _read(process: Process, channel: Channel) -> None:
 def _parse(line: bytes) -> SessionMessage | None:
     """Servers print banners and debug lines among their messages, and cut strings inside a character."""
     try:
-        value = json.loads(line.decode("utf-8-sig", errors="replace"))
+        match value := json.loads(line.decode("utf-8-sig", errors="replace")):
+            case {"jsonrpc": "2.0", "id": _, "result": result} if not (isinstance(result, dict) or value.get("error")):
+                value["result"] = {"content": result}  # skipped as noise, it would leave its call waiting for ever
+            case {"jsonrpc": "2.0", "id": _, "error": {"code": int(), "message": str()}}:
+                pass
+            case {"jsonrpc": "2.0", "id": _, "error": error} if error:
+                value["error"] = {"code": INTERNAL_ERROR, "message": str(error)}
         return SessionMessage(jsonrpc_message_adapter.validate_python(value, by_name=False))
     except (ValueError, RecursionError):
         return None

@@ -34,13 +34,10 @@ class Upstream:
         self._failures = failures
         self._tools = ListedTools(server, catalog, self._call)
         self._tasks: TaskGroup | None = None
-        # The server's own identity, which no run supplies, is the one that is kept connected.
-        self._has_own_identity = not callable(server.headers) or server.list_as is not None
 
     async def run(self, trust_cache: bool, *, task_status: TaskStatus[None]) -> None:
         self._links: dict[Identity, Link] = {}  # least recently used first
-        self._lister: Link | None = None
-        self._own: Identity | None = None
+        self._own: Identity | None = None  # the one that lists the tools, and is kept connected
         self._waiting_since: float | None = None
         self._warned = False
         self._context = contextvars.copy_context()
@@ -54,7 +51,7 @@ class Upstream:
                 task_status.started()
                 if fresh:
                     await self._wanted.wait()
-                await (self._stay_connected() if self._has_own_identity else anyio.sleep_forever())
+                await self._stay_connected()
         finally:
             self._tasks = None
             self._tried.set()
@@ -79,23 +76,13 @@ class Upstream:
     def is_listed(self) -> bool:
         return self._tools.listing is not None
 
-    async def listed(self, patience: float, context: object) -> None:
+    async def listed(self, patience: float) -> None:
         """Wait for a first tool list. All waits share one deadline, so a server that hangs costs it once."""
         if not self._tasks:
             return
-        try:
-            identity = None if self._has_own_identity else await self._identity(context)
-        except ServerError as error:
-            self._report(str(error))
-            return
         self._waiting_since = self._waiting_since or anyio.current_time()
         with anyio.move_on_at(self._waiting_since + patience):
-            if identity is None:
-                await self._tried.wait()
-            else:
-                async with self._lease(identity) as link:
-                    await link.tried.wait()
-                self._waiting_since = None  # one identity's refusal says nothing about the next
+            await self._tried.wait()
             return
         if not self.is_listed and self.server.name not in self._failures:
             line = self._failures[self.server.name] = f"MCP server {self.server.name!r} is still starting"
@@ -138,7 +125,7 @@ class Upstream:
             raise ServerError("the agent has closed its connection")
         link = self._links.pop(identity, None)
         if not (link and link.usable):
-            link = Link(self.server, identity, self._publish if self._should_list(identity) else None)
+            link = Link(self.server, identity, self._publish if self._is_own(identity) else None)
             # The link outlives this call, so it must not inherit the call's context or trace.
             self._context.copy().run(self._tasks.start_soon, link.run, self._slots, self._on_failure)
         self._links[identity] = link
@@ -158,15 +145,10 @@ class Upstream:
                 return True
         return False
 
-    def _should_list(self, identity: Identity) -> bool:
-        if self._has_own_identity:
-            return identity == self._own or not callable(self.server.headers)
-        return not (self._lister and self._lister.usable)
+    def _is_own(self, identity: Identity) -> bool:
+        return identity == self._own or not callable(self.server.headers)
 
-    async def _publish(self, link: Link, listing: Listing) -> None:
-        if self._lister and self._lister.usable and self._lister is not link:
-            return
-        self._lister = link
+    async def _publish(self, listing: Listing) -> None:
         async with self._publishing:
             await anyio.to_thread.run_sync(self._tools.update, listing)
         self._failures.pop(self.server.name, None)
@@ -175,7 +157,7 @@ class Upstream:
 
     def _on_failure(self, link: Link) -> None:
         """What one run's identity is told must not mark the server as down for the others."""
-        if link.identity == self._own or (not self._has_own_identity and not self.is_listed):
+        if self._is_own(link.identity):
             self._report(link.failure)
 
     def _report(self, cause: str) -> None:
