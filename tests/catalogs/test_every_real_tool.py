@@ -13,7 +13,7 @@ from warmloop import Catalog, Tool
 from warmloop.testing import Call, Reply, Say, Search
 from warmloop.tools.wire import InvalidArgumentsError
 
-PER_CONVERSATION = 10
+PER_CONVERSATION = 50
 NOT_JSON = {f"mcp__homeassistant-mcp__control_{thing}" for thing in ("climate", "cover", "light")}
 
 
@@ -96,6 +96,7 @@ def value_for(schema, root):
             return True if kind == "boolean" else None
 
 
+@cache
 def arguments_for(tool):
     """A rule at the root is only in the description, so add optional arguments until it is met."""
     schema = tool.wire.definition["input_schema"]
