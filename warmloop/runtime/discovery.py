@@ -25,7 +25,7 @@ from warmloop.tools.wire import wire_name
 async def search(run: Run, call_id: str, arguments: Json) -> None:
     """Answer a call to `search_tools`."""
     session, catalog = run.session, run.session.catalog
-    await session.connections.settled(context=run.context)
+    await session.connections.settled()
     find = partial(lookup.find, catalog, run.permissions, arguments, partial(_is_usable, run))
     hits, runners_up, missed = await anyio.to_thread.run_sync(find, abandon_on_cancel=True)
 
@@ -102,7 +102,7 @@ async def load_missing(run: Run) -> None:
     if state.mid_turn:
         return
     if state.evicted:
-        await session.connections.settled(context=run.context)
+        await session.connections.settled()
     elif run.tools_checked == _versions(run):
         return
     if preload := _preload(run):

@@ -59,7 +59,7 @@ async def find_tool(run: Run, name: str) -> Tool | None:
     session = run.session
     tool_id = found.tool if (found := run.state.known.get(name)) else name
     if not session.catalog.get(tool_id):
-        await session.connections.settled(context=run.context)
+        await session.connections.settled()
     tool = session.catalog.get(tool_id)
     return tool if tool and not run.permissions.denies(tool) and session.definition(tool) else None
 

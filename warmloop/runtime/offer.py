@@ -50,7 +50,7 @@ class Offer:
 
 async def offer_for(run: Run) -> Offer:
     session = run.session
-    await session.connections.settled(context=run.context)
+    await session.connections.settled()
     offers: dict[object, Offer] = session.memo.setdefault("offers", {})
 
     def key() -> object:

@@ -38,7 +38,7 @@ class Overview:
 
 
 async def available_tools(run: Run) -> list[Tool]:
-    await run.session.connections.settled(context=run.context)
+    await run.session.connections.settled()
     return [tool for tool in run.session.catalog if not run.permissions.denies(tool)]
 
 

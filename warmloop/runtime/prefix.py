@@ -28,7 +28,7 @@ async def wanted_delivery(run: Run) -> Delivery:
     if threshold is None and session.catalog.servers:
         return "reference"
     if threshold:
-        await session.connections.ready(everything=True, context=run.context)
+        await session.connections.ready(everything=True)
     deferrable = (
         estimate_tokens(definition)
         for tool in session.catalog
@@ -58,7 +58,7 @@ async def settle_prefix(run: Run, wanted: Delivery, lost: Mapping[str, str]) -> 
 
     reason = _reason_to_rewrite(run, current, wanted, delivery) if current else None
     if current is None or (reason and (reason == "step_down" or not run.state.mid_turn)):
-        await session.connections.ready(everything=delivery == "eager", context=run.context)
+        await session.connections.ready(everything=delivery == "eager")
         await run.append(_build(run, wanted, delivery, reason))
 
 

@@ -62,7 +62,7 @@ async def open_session(settings: Settings[Any]) -> AsyncIterator[Session]:
         client = settings.client or await stack.enter_async_context(default_client())
         endpoint = Endpoint(client, settings.connectors)
         catalog = settings.catalog.fork() if settings.catalog.servers else settings.catalog
-        connections = Connections(catalog)
+        connections = Connections(catalog, settings.permissions)
         if catalog.servers:
             tasks = await stack.enter_async_context(background_tasks())
             await tasks.start(connections.serve)

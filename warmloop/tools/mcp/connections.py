@@ -38,11 +38,11 @@ class Connections:
             task_status.started()
             await anyio.sleep_forever()
 
-    async def ready(self, *, everything: bool = False, context: object = None) -> None:
+    async def ready(self, *, everything: bool = False) -> None:
         """Wait, to a deadline, for the tools of the `always_load` servers, or of all."""
         await _listed([each for each in self._upstreams if everything or each.server.always_load], everything)
 
-    async def settled(self, *, context: object = None) -> None:
+    async def settled(self) -> None:
         """Wait briefly for the servers that have no tool list yet."""
         await _listed(self._upstreams, to_the_end=False)
 
