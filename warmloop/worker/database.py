@@ -132,8 +132,7 @@ def _parse(text: str) -> sa.URL:
 
 def _connect_sqlite(file: Path) -> sqlite3.Connection:
     connection = sqlite3.connect(file, timeout=_PATIENCE_SECONDS, check_same_thread=False)
-    # Each connection has a cache of its own, which any write by another empties, so a large one only holds memory.
-    connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON; PRAGMA cache_size = -256")
+    connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
     return connection
 
 
