@@ -1,20 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/.ready
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements-dev.txt --editable
 
 .PHONY: demo test integration check pin
 
-demo: $(READY)
+demo: .venv/.core
 	@$(BIN)/warmloop demo
 
-test: $(READY)
+test: .venv/.dev
 	$(BIN)/pytest
 
-# Needs node and npm, Postgres and Chromium. See docs/contributing.md.
-integration: $(READY)
+# Needs npm, Postgres and Chromium. See docs/contributing.md.
+integration: .venv/.semantic
 	$(BIN)/pytest -m integration
 
-check: $(READY)
+check: .venv/.semantic
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -23,11 +23,18 @@ check: $(READY)
 # Resolves the newest versions in a scratch environment, and pins them.
 pin:
 	$(PYTHON) -m venv --clear build/pin
-	build/pin/bin/pip install --quiet --upgrade pip
-	build/pin/bin/pip install --quiet --group dev --editable '.[all]'
+	build/pin/bin/pip install --quiet --editable '.[dev,semantic]'
 	build/pin/bin/pip freeze --exclude-editable > requirements-dev.txt
 
-$(READY): pyproject.toml requirements-dev.txt
+.venv/.core: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check --requirement requirements-dev.txt --editable .
+	$(INSTALL) .
+	touch $@
+
+.venv/.dev: .venv/.core
+	$(INSTALL) '.[dev]'
+	touch $@
+
+.venv/.semantic: .venv/.dev
+	$(INSTALL) '.[semantic]'
 	touch $@
