@@ -277,3 +277,26 @@ async def test_storage_grows_linearly_and_finished_work_is_pruned(served, databa
         assert len((await client.get("/v1/conversations/c")).json()["messages"]) == 24
     assert sizes[2] - sizes[1] == pytest.approx(sizes[1] - sizes[0], rel=0.02)
     assert query(database, "SELECT input FROM warmloop_runs WHERE input IS NOT NULL") == []
+
+
+@sqlite_only
+async def test_a_hook_that_finds_nobody_or_fails_lets_nobody_in_and_logs_no_token(served, caplog):
+    principals = {"blank": "", "no claims": {}, "no groups": [], "not json": {"user": object()}}
+
+    async with served(authenticate=lambda request: principals[request.headers["x-token"]]) as client:
+        answers = [await client.offer("c", "hello", x_token=token) for token in (*principals, "swordfish")]
+    assert [each.status_code for each in answers] == [401, 401, 401, 503, 503]
+    assert "KeyError" in caplog.text
+    assert "swordfish" not in caplog.text + answers[-1].text
+
+
+@sqlite_only
+async def test_an_image_that_the_api_refuses_fails_its_own_run_only(served, api):
+    refusal = Fail(400, message="messages.0.content.0.image.source.base64.data: Could not process image")
+    api.script = lambda turn: refusal if "AAAA" in json.dumps(turn.body) else Say("Hello.")
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+    async with served() as client:
+        refused, following = [await client.ending(await client.say("c", each)) for each in ([image], "hello")]
+    assert (refused["status"], following["status"]) == ("failed", "completed")
+    assert "Could not process image" in refused["error"]
+    api.expect = {"rewrites": 1}

@@ -1,9 +1,11 @@
 """Who is asking. A request becomes a principal before its body is read, and only the principal is ever stored."""
 
 import hashlib
+import inspect
 import json
 import os
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +15,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from warmloop.conversation.errors import ConfigError
+from warmloop.telemetry.logs import get_logger
+
+log = get_logger(__name__)
 
 TOKEN_VARIABLE = "WARMLOOP_TOKEN"
 
@@ -46,6 +51,21 @@ class Principal:
 
 OPERATOR = Principal.of(None)
 """Whoever holds the worker's own token. No hook can return it."""
+
+
+async def ask_hook(hook: Callable[[Request], object], request: Request) -> Principal:
+    """An empty value is a refusal too, or all whom the hook doesn't know would get in and share one principal."""
+    try:
+        found = hook(request)
+        if principal := await found if inspect.isawaitable(found) else found:
+            return Principal.of(principal)
+    except HTTPException:
+        raise
+    except Exception as error:
+        # The server would log its text, which may well quote the credentials.
+        log.error("`authenticate` raised %s, or gave a principal that is not JSON.", type(error).__name__)
+        raise RefusalError(503, "the request's credentials could not be checked") from None
+    raise RefusalError(401, "the request's credentials are missing or not valid")
 
 
 class BearerToken:

@@ -88,7 +88,7 @@ class Attempt:
                 await self._write(runs.end, self._job, ending or Ending("cancelled"))
                 self._shop.watch.ring(self._progress.run)
             elif self._stopped_by == "shutdown":
-                await self._persist(lambda: self._database.write(runs.requeue, self._job, has_crashed=False))
+                await self._write(runs.requeue, self._job, has_crashed=False)
         except UnavailableError:
             # A cancelled job stays in this worker's name, and is taken over like any other of a dead worker.
             raise asyncio.CancelledError from None
@@ -102,9 +102,8 @@ class Attempt:
             if run and progress:
                 return await self._run(run, progress)
         # The run was under way, so its last attempt died: unless this worker was frozen, and that is its successor.
-        is_ours = run is not None and await self._persist(lambda: self._shop.runs.engine.owns(self._job))
-        if is_ours:
-            await self._persist(lambda: self._database.write(self._shop.runs.requeue, self._job, has_crashed=True))
+        if run and await self._persist(lambda: self._shop.runs.engine.owns(self._job)):
+            await self._write(self._shop.runs.requeue, self._job, has_crashed=True)
         return None
 
     async def _hold_quarantine(self, task_status: TaskStatus[None]) -> None:
@@ -176,8 +175,8 @@ class Attempt:
         elif run.cancelling:
             self._stop("client")
 
-    async def _write(self, change: Callable[..., T], *arguments: object) -> T:
-        return await self._persist(lambda: self._database.write(change, *arguments))
+    async def _write(self, change: Callable[..., T], *args: object, **kwargs: object) -> T:
+        return await self._persist(lambda: self._database.write(change, *args, **kwargs))
 
     async def _persist(self, action: Callable[[], Awaitable[T]]) -> T:
         while True:

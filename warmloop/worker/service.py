@@ -1,9 +1,9 @@
 """A worker is an ASGI application, and runs conversations for as long as its `async with` block lasts."""
 
-import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from warmloop.runtime.agent import Agent, RunOptions
 from warmloop.runtime.session import background_tasks
 from warmloop.telemetry.logs import get_logger
 from warmloop.worker import schema
-from warmloop.worker.access import BearerToken, Principal, RefusalError
+from warmloop.worker.access import BearerToken, Principal, ask_hook
 from warmloop.worker.api import Backend, create_app
 from warmloop.worker.attempt import Attempt, Workshop
 from warmloop.worker.database import DEFAULT_URL, Database, UnavailableError
@@ -42,7 +42,7 @@ class Worker(anyio.AsyncContextManagerMixin):
     _: KW_ONLY
     database: str = field(default=DEFAULT_URL, repr=False)
     authenticate: Callable[[Request], Any] | None = None
-    """Turns a request into a principal, which is any JSON value, or refuses it with `None`. It may be async.
+    """Turns a request into a principal, which is JSON, or refuses it with `None` or any false value. It may be async.
 
     By default, requests need the worker's bearer token, and share the principal `None`.
     """
@@ -138,19 +138,11 @@ class Worker(anyio.AsyncContextManagerMixin):
             self._attempts.remove(attempt)
 
     def _identifier(self, database: Database) -> Callable[[Request], Awaitable[Principal]]:
-        if (hook := self.authenticate) is None:
-            token = BearerToken(database.file)
-            self.token_file = token.file
-            return token
-
-        async def identify(request: Request) -> Principal:
-            found = hook(request)
-            principal = await found if inspect.isawaitable(found) else found
-            if principal is None or principal is False:
-                raise RefusalError(401, "the request's credentials are missing or not valid")
-            return Principal.of(principal)
-
-        return identify
+        if self.authenticate is not None:
+            return partial(ask_hook, self.authenticate)
+        token = BearerToken(database.file)
+        self.token_file = token.file
+        return token
 
 
 async def _say_goodbye(database: Database, upkeep: Upkeep) -> None:

@@ -73,7 +73,6 @@ class NewMessage(_Input):
 
 class Approvals(_Input):
     approvals: Annotated[dict[str, StrictBool | str], Field(min_length=1)]
-    """For each waiting call's id: true, false, or the reason for a refusal."""
 
 
 class Accepted(BaseModel):
