@@ -122,6 +122,12 @@ def test_a_database_that_cannot_be_read_is_named(tmp_path):
             list(stored_conversations(url))
 
 
+@pytest.mark.parametrize("password", ["sw@ordfish", "sw@ord/fish"])
+def test_a_password_with_an_at_sign_is_not_taken_for_a_host(password):
+    with pytest.raises(ConfigError, match=r"^the database URL has a second @; in a password, write it as %40$"):
+        Database(f"postgresql://user:{password}@127.0.0.1/shop")
+
+
 def test_report_reads_the_database(tmp_path, capsys):
     restore(1, tmp_path / "warmloop.db")
     assert main(["report", "--database", f"sqlite:///{tmp_path}/warmloop.db"]) == 0

@@ -102,7 +102,7 @@ class Attempt:
             if run and progress:
                 return await self._run(run, progress)
         # The run was under way, so its last attempt died: unless this worker was frozen, and that is its successor.
-        if run and await self._persist(lambda: self._shop.runs.engine.owns(self._job)):
+        if run is not None and await self._persist(lambda: self._shop.runs.engine.owns(self._job)):
             await self._write(self._shop.runs.requeue, self._job, has_crashed=True)
         return None
 

@@ -123,6 +123,9 @@ def _parse(text: str) -> sa.URL:
     except (sa.exc.ArgumentError, ValueError):
         url = sa.URL.create("unknown")
     match url.get_backend_name():
+        case "postgres" | "postgresql" if "@" in f"{url.host}{url.database}":
+            # The rest of the password would be taken for the host, and be named in errors.
+            raise ConfigError("the database URL has a second @; in a password, write it as %40")
         case "postgres" | "postgresql" if url.database:
             return url.set(drivername="postgresql+psycopg")
         case "sqlite" if url.database and url.database != ":memory:":
@@ -131,7 +134,8 @@ def _parse(text: str) -> sa.URL:
 
 
 def _connect_sqlite(file: Path) -> sqlite3.Connection:
-    connection = sqlite3.connect(file, timeout=_PATIENCE_SECONDS, check_same_thread=False)
+    # Each length of an IN list is a statement of its own, so the default cache would go on filling for hours.
+    connection = sqlite3.connect(file, timeout=_PATIENCE_SECONDS, check_same_thread=False, cached_statements=24)
     connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
     return connection
 
