@@ -95,5 +95,5 @@ async def test_custom_search(api, example, capsys):
 
 
 def test_test_my_agent(tmp_path):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", EXAMPLES / "test_my_agent.py"]
+    command = [sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider", EXAMPLES / "test_my_agent.py"]
     assert "1 passed" in subprocess.check_output(command, cwd=tmp_path, text=True)

@@ -28,7 +28,7 @@ agent = Agent(tools=[Tool("twin", "", {"type": "object"}, print) for _ in range(
         ("run Go --max-turns 0", 2, "must be above zero"),
         ("run Go --delivery post", 2, "post"),
         ("run Go --colour", 2, "--colour"),
-        pytest.param(f"report {'x' * 300}", 1, "too long", id="long name"),
+        pytest.param(f"report {'x' * 300}", 2, "too long", id="long name"),
         ("rum", 2, "run"),
         ("chat", 2, "needs a terminal"),
         ("emulate --fault gremlins", 2, "late_reject"),

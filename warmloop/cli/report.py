@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from os.path import realpath
+from os.path import isdir, realpath
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -44,7 +44,7 @@ def report(
     # A worker stores a conversation under its name, a tilde and a suffix.
     stored = _conversations(paths, database)
     found = (each for each in stored if conversation in (None, each.id, each.id.rpartition("~")[0]))
-    if conversation or output or (len(paths) == 1 and not database and not paths[0].is_dir()):
+    if conversation or output or (len(paths) == 1 and not database and not isdir(paths[0])):  # noqa: PTH112
         _write_page(list(islice(found, 2)), output or Path("warmloop-report.html"), paths)
         return
 
@@ -59,8 +59,10 @@ def report(
 
 
 def _conversations(paths: Sequence[Path], database: str | None) -> Iterator[Conversation]:
-    named = {realpath(path): path for path in paths if not path.is_dir()}
-    within = {realpath(file): file for path in paths for file in sorted(path.rglob("*")) if file.suffix in _SUFFIXES}
+    # Before Python 3.14, `Path.is_dir` raises for some names where this says no.
+    named = {realpath(path): path for path in paths if not isdir(path)}  # noqa: PTH112
+    files = (file for path in filter(isdir, paths) for file in sorted(path.rglob("*")))
+    within = {realpath(file): file for file in files if file.suffix in _SUFFIXES}
     for place, file in (named | within).items():
         try:
             yield _load(file)
@@ -77,10 +79,8 @@ def _conversations(paths: Sequence[Path], database: str | None) -> Iterator[Conv
 def _load(file: Path) -> Conversation:
     from warmloop.runtime.store import FileStore
 
-    if not file.exists():
-        raise ConfigError(f"{file} does not exist")
     if not (conversation := FileStore(file).load()).entries:
-        raise ConfigError(f"{file} is empty")
+        raise ConfigError(f"{file} is empty" if file.exists() else f"{file} does not exist")
     return conversation
 
 
