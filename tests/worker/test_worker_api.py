@@ -111,6 +111,17 @@ async def test_a_run_can_be_cancelled_in_any_state_and_the_next_goes_on(served, 
     assert "outcome is unknown" in json.dumps(api.requests[-1].body)
 
 
+async def test_a_resumed_run_that_has_not_spoken_does_not_give_the_last_runs_text(served, api, make_agent):
+    async with served() as client:
+        await client.ending(await client.say("c", "first"))
+        api.latency = 3600
+        run_id = await client.say("c", "second")
+        await until(lambda: "second" in json.dumps(api.requests[-1].body))
+    async with served(make_agent(system="You run a shop.", tools=TOOLS, max_seconds=0.05)) as client:
+        run = await client.ending(run_id)
+    assert (run["status"], run["text"], run["attempts"]) == ("max_seconds", "", 2)
+
+
 async def test_a_fault_fails_its_run_only(served, api):
     api.script = [Fail(403, message="No credit."), Say("Back.")]
     secrets = iter(["swordfish"])

@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 
 from warmloop.conversation.blocks import text_of
-from warmloop.conversation.entries import Note, Prompt
+from warmloop.conversation.entries import Note, Prompt, Reply
 from warmloop.conversation.errors import ConversationError
 from warmloop.conversation.result import Result, Status, ToolCall
 from warmloop.runtime import output, tracing
@@ -33,12 +33,11 @@ _ENDINGS: dict[str | None, Status] = {
 
 @tracing.agent_run
 async def drive(run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str]) -> Result[Any]:
-    reply_before = run.state.reply if prompt else None
     await _take_input(run, prompt, approvals)
     status: Status = "max_seconds"
     with anyio.move_on_after(run.settings.max_seconds):
         status = await _loop(run)
-    return _result(run, status, has_spoken=run.state.reply is not reply_before)
+    return _result(run, status)
 
 
 async def _loop(run: Run) -> Status:
@@ -96,8 +95,9 @@ def _awaiting_approval(run: Run) -> tuple[ToolCall, ...]:
     return tuple(ToolCall(each.call_id, each.tool, each.arguments) for each in requests if each)
 
 
-def _result(run: Run, status: Status, has_spoken: bool) -> Result[Any]:
-    reply = run.state.reply if has_spoken else None
+def _result(run: Run, status: Status) -> Result[Any]:
+    last = next(entry for entry in reversed(run.conversation.entries) if isinstance(entry, Prompt | Reply))
+    reply = last if isinstance(last, Reply) else None  # one from before the prompt is another run's
     text = text_of(reply.blocks, "") if reply else ""
     if reply and status == "refusal":
         text = (reply.message.get("stop_details") or {}).get("explanation") or ""
