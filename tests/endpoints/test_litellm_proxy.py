@@ -158,7 +158,8 @@ async def test_a_route_to_openai_gets_the_dispatcher(proxy, client, task):
     task.assert_done(second, times=2)
     assert delivery(first) == delivery(second) == "dispatch"
     assert "deferred tools are" in losses(first)["deferral"]
-    assert (len(side_requests(first, "probe")), side_requests(second, "probe")) == (1, [])
+    # The second probe rules out a long prompt of the gateway's own.
+    assert (len(side_requests(first, "probe")), side_requests(second, "probe")) == (2, [])
     assert all(len(body["tools"]) == 3 for body in sent)
     assert all(prompt_of(later).startswith(prompt_of(earlier)) for earlier, later in pairwise(sent))
     assert first.usage.cache_read_input_tokens > 0
