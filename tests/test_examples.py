@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import shutil
 import subprocess
 import sys
 import uuid
@@ -33,6 +34,7 @@ async def test_first_agent(api, example, capsys):
     assert "49.0" in json.dumps(api.requests[-1].body)
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="the git server needs git")
 async def test_mcp_with_approvals(api, example, capsys, monkeypatch, tmp_path):
     await anyio.run_process(["git", "init", "--quiet"])
     await anyio.Path("notes.txt").write_text("Notes")

@@ -1,5 +1,7 @@
 """Whatever happens, in whatever order, no request is refused and each extends the last unless the log says why."""
 
+from itertools import chain
+
 import anyio
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -27,7 +29,7 @@ steps = st.one_of(
 runs = st.tuples(
     st.just("run"),
     st.sampled_from(["prompt", "resume", "approve"]),
-    st.lists(steps, max_size=5),
+    st.lists(steps, min_size=1, max_size=5),
     st.none() | st.integers(0, 12),
 )
 reloads = st.tuples(st.just("reload"))
@@ -142,7 +144,9 @@ quick = settings(max_examples=100, derandomize=True, deadline=None, database=Non
 
 
 @quick
-@given(st.lists(runs | reloads, max_size=6), st.sampled_from(["reference", "dispatch", "eager", "server_bm25"]))
+@given(
+    st.lists(runs | reloads, min_size=2, max_size=6), st.sampled_from(["reference", "dispatch", "eager", "server_bm25"])
+)
 def test_searches_calls_errors_cancellations_and_reloads_only_extend(actions, delivery):
     if delivery == "eager":
         actions = [(*each[:2], without_searches(each[2]), each[3]) if each[0] == "run" else each for each in actions]
@@ -156,9 +160,9 @@ def without_searches(script):
 
 @quick
 @given(
-    st.lists(runs | reloads | upheavals, max_size=10),
+    st.lists(st.tuples(runs, reloads | upheavals), min_size=3, max_size=6).map(lambda pairs: [*chain(*pairs)]),
     st.sampled_from(["auto", "dispatch", "server_bm25", "server_regex"]),
-    st.sampled_from([None, Compaction(trigger_tokens=2_000, restore_tokens=150)]),
+    st.sampled_from([None, Compaction(trigger_tokens=1_500, restore_tokens=150)]),
 )
 def test_compactions_steps_down_and_changes_rewrite_only_where_the_log_says(actions, delivery, compaction):
     api, conversation = play(actions, delivery, compaction)

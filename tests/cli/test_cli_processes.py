@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -30,6 +31,7 @@ def playing(steps, seen):
 
 
 @pytest.mark.parametrize("delivery", ["reference", "dispatch"])
+@pytest.mark.skipif(not shutil.which("git"), reason="the git server needs git")
 def test_a_task_on_the_git_and_time_servers(api, cli, servers, alive, tmp_path, delivery):
     subprocess.run(["git", "init", "--quiet", "repo"], check=True)
     Path("repo/notes.txt").write_text("hello")

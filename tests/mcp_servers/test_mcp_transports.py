@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -78,6 +79,7 @@ async def test_a_status_from_a_gateway_says_whether_the_call_may_have_run(shop, 
                 assert shop.charges == [*before, "answer"]
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="the git server needs git")
 async def test_the_reference_git_and_time_servers_work(serving, tmp_path):
     await anyio.run_process(["git", "init", "-q", str(tmp_path)])
     (tmp_path / "notes.txt").touch()
