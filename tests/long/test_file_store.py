@@ -161,3 +161,13 @@ async def test_another_conversation_or_another_course_of_this_one_is_refused(pat
         with pytest.raises(ConversationError, match="another"):
             await add(store, "other", "more", conversation=other)
     assert notes(path) == ["one", "two"]
+
+
+def test_an_unfinished_last_line_is_left_out_with_a_warning(tmp_path, caplog):
+    path = tmp_path / "cut.json"
+    path.write_text(Conversation().to_json() + "\n")
+    FileStore(path).load()
+    assert not caplog.records
+    path.write_text(Conversation().to_json() + '\n{"type":"pro')
+    assert not FileStore(path).load().entries
+    assert "cut.json ends in an unfinished line" in caplog.text

@@ -53,7 +53,7 @@ class AgentFlags(ToolFlags):
     code: bool | None = None
     """Let the model call tools from Python, in a local sandbox."""
     max_turns: int | None = None
-    """Stop a run after this many requests."""
+    """Stop a run after this many replies from the model."""
     max_cost: float | None = None
     """Stop a run after this many US dollars."""
     max_seconds: float | None = None

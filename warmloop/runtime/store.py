@@ -14,6 +14,9 @@ import anyio.to_thread
 from warmloop.conversation.entries import Entry
 from warmloop.conversation.errors import ConversationError
 from warmloop.conversation.log import Conversation
+from warmloop.telemetry.logs import get_logger
+
+log = get_logger(__name__)
 
 _ENTRY_START = b'{"type":'
 
@@ -66,6 +69,9 @@ class FileStore:
             conversation = _parse(whole) if stored.strip() else None
         except (ValueError, RecursionError) as error:
             raise ConversationError(f"{self.path} can't be read as a conversation: {error}") from error
+        if torn := len(stored) - len(whole):
+            # A copy that was cut short looks the same as a crash, and then its owner should know.
+            log.warning("%s ends in an unfinished line, whose %d bytes are left out.", self.path, torn)
         self._size, self._whole_size = len(stored), len(whole)
         self._saved = _Saved.of(conversation) if conversation else None
         return conversation or Conversation()
