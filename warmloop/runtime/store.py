@@ -69,7 +69,7 @@ class FileStore:
             conversation = _parse(whole) if stored.strip() else None
         except (ValueError, RecursionError) as error:
             raise ConversationError(f"{self.path} can't be read as a conversation: {error}") from error
-        if torn := len(stored) - len(whole):
+        if torn := len(stored[len(whole) :].strip()):
             # A copy that was cut short looks the same as a crash, and then its owner should know.
             log.warning("%s ends in an unfinished line, whose %d bytes are left out.", self.path, torn)
         self._size, self._whole_size = len(stored), len(whole)
