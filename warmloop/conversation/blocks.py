@@ -1,6 +1,7 @@
 """Content blocks stay in the API's own form. These are the few things that we need to know about them."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from warmloop.conversation.encoding import Json, estimate_tokens
 
@@ -29,6 +30,11 @@ def is_server_search(block: Json) -> bool:
     """Whether this is either half of a search that the API ran."""
     name: str = block["name"] if block["type"] == "server_tool_use" else block["type"]
     return name.startswith(SERVER_SEARCH)
+
+
+def query_of(arguments: Json) -> Any:
+    """What a search was asked for. The API's regex search calls it a pattern."""
+    return arguments.get("query") or arguments.get("pattern", "")
 
 
 def is_from_container(call: Json) -> bool:

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from warmloop.conversation.blocks import SERVER_SEARCH, is_server_search
-from warmloop.conversation.encoding import Json
+from warmloop.conversation.blocks import SERVER_SEARCH, is_server_search, query_of
 from warmloop.conversation.entries import Answer, Discovery, Entry, Reply
 from warmloop.conversation.state import State
 
@@ -29,7 +28,7 @@ def searches_in(entry: Entry, before: State) -> list[Search]:
     name, given = call.block["name"], call.block["input"]
     if name != "search_tools" and not name.startswith(SERVER_SEARCH):
         return []
-    query, tools = _query(given), (*(each.tool for each in entry.found), *entry.recalled)
+    query, tools = str(query_of(given)), (*(each.tool for each in entry.found), *entry.recalled)
     return [Search(query, tools, entry.found, entry.missed if tools else (query,))]
 
 
@@ -39,7 +38,7 @@ def _server_searches(reply: Reply, before: State) -> list[Search]:
     # A result can come a response later than its call.
     earlier = before.reply.message["content"] if before.reply else ()
     calls = (each for each in (*earlier, *blocks) if each["type"] == "server_tool_use")
-    queries = {each["id"]: _query(each.get("input", {})) for each in calls}
+    queries = {each["id"]: str(query_of(each.get("input", {}))) for each in calls}
     found, seen = {each.name: each for each in reply.found}, set(before.loaded)
     searches = []
     for block in blocks:
@@ -51,7 +50,3 @@ def _server_searches(reply: Reply, before: State) -> list[Search]:
                 searches.append(Search(query, tools, loaded, () if tools else (query,), is_server=True))
                 seen.update(names)
     return searches
-
-
-def _query(arguments: Json) -> str:
-    return str(arguments.get("query") or arguments.get("pattern", ""))

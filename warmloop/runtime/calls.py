@@ -5,7 +5,7 @@ from functools import cache
 from itertools import chain, groupby
 from typing import TypeAlias
 
-from warmloop.conversation.blocks import SERVER_SEARCH, is_from_container, text_block, text_of
+from warmloop.conversation.blocks import SERVER_SEARCH, is_from_container, query_of, text_block, text_of
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Answer, Start
 from warmloop.conversation.events import CallFinished, CallStarted
@@ -109,7 +109,7 @@ def _unwrap(block: Json) -> tuple[str, Json]:
     name, given = block["name"], block["input"]
     if name.startswith(SERVER_SEARCH) and name in builtin.RESERVED_NAMES:
         # A gateway has turned the API's search into an ordinary tool.
-        return _SEARCH, {"query": given.get("query") or given.get("pattern", ""), "regex": "pattern" in given}
+        return _SEARCH, {"query": query_of(given), "regex": "pattern" in given}
     return (lookup.unwrap(given) if name == _CALL else None) or (name, given)
 
 
