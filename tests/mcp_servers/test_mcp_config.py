@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +40,11 @@ def test_comments_trailing_commas_and_windows_encodings_change_nothing(encoding,
     (server,) = read(text, encoding=encoding)
     assert (server.name, server.command) == ("é", "C:\\tools\\a.exe")
     assert (server.args, server.env) == (("https://x//y", "8080"), {"DEBUG": "true"})
+
+
+def test_a_backslash_in_any_comment_is_ignored(read):
+    text = '/* see\nD:\\docs */ {"a": {"url": "https://a.test/*"} // was "C:\\Users\\me"\n}'
+    assert [server.url for server in read(text)] == ["https://a.test/*"]
 
 
 def test_transports_and_options_are_read(read, caplog):
@@ -83,6 +89,8 @@ def test_variables_are_expanded_once(read, monkeypatch, tmp_path, caplog):
     [
         ('{\n/* a\nb */ "mcpServers": {\n"a": {"command": "x"}\n"b": {}}}', "line 5 is not valid JSON"),
         ('{"mcpServers":\n{"a": {"command": "C:\\tools\\new.exe"}}}', "line 2 has a lone backslash"),
+        ('{"a": {"args": ["https://a.test", "bin\\server"], "command": "x"}}', "line 1 has a lone backslash"),
+        ('{"a": {"command": "x", "cwd": "C:\\"}}', "line 1 has a lone backslash"),
         ('{"mcpServers": {"a": {"command": "x"}, "a": {"command": "y"}}}', "'a' is defined twice"),
         ("", 'has no "mcpServers"'),
         ("[" * 5000, "nested too deeply"),
@@ -96,6 +104,7 @@ def test_variables_are_expanded_once(read, monkeypatch, tmp_path, caplog):
         ({"a": {"command": "x", "type": "http"}}, "'http' does not go with a command"),
         ({"a": {"command": "x", "type": "pigeon"}}, '"type" must be'),
         ({"a": {"command": "x", "envFile": "gone"}}, "No such file"),
+        ({"a": {"envFile": "~no-such-user/.env", "command": "x"}}, "No such file"),
         ({"a": {"url": "host/?key=hunter2"}}, "must be an http:// or https:// address"),
     ],
     ids=lambda value: str(value)[:30],
@@ -111,6 +120,23 @@ def test_a_malformed_file_gets_a_message_with_its_path_and_cause(content, cause,
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"gone.json: can't be read: No such file"):
         mcp_servers(tmp_path / "gone.json")
+
+
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [
+        ({"command": ["uvx", "git"]}, '"command" must be a string, not list'),
+        ({"command": "x", "args": ["-y", Path("a.py")]}, f"args[1] must be a string, not {type(Path()).__name__}"),
+        ({"command": "x", "args": "hunter2"}, '"args" must be a list of strings, not one string'),
+        ({"command": "x", "secrets": "hunter2"}, '"secrets" must be a list of strings, not one string'),
+        ({"command": "x", "env": {"PORT": 80}}, "env['PORT'] must be a string, not int"),
+        ({"url": "https://a.test", "headers": {"X-Key": None}}, "headers['X-Key'] must be a string, not NoneType"),
+    ],
+)
+def test_a_value_of_the_wrong_type_in_code_is_named(fields, problem):
+    with pytest.raises(ConfigError) as caught:
+        McpServer("a", **fields)
+    assert str(caught.value) == f"MCP server 'a': {problem}"
 
 
 def test_one_auth_cannot_serve_many_identities():

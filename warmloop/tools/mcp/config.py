@@ -26,18 +26,24 @@ _TRANSPORTS: dict[str, Transport] = {"stdio": "stdio", "http": "http", "streamab
 _VARIABLE = re.compile(r"\$\{(?:env:)?(?P<name>\w+|input:[\w.-]+|/)(?::-(?P<default>[^{}]*))?\}")
 # The parser would drop the backslashes of a Windows path, or read them as tabs and newlines.
 _LONE_BACKSLASH = re.compile(r"""\\[^"'/bfnrtu]|"[A-Za-z]:\\""")
+# Strings are matched too, so that the // of a URL starts no comment.
+_STRING_OR_COMMENT = re.compile(r"""(?P<string>"(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?)|//.*|/\*(?s:.*?)(?:\*/|\Z)""")
 _KINDS = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
 
 
 def mcp_servers(path: str | os.PathLike[str]) -> list[McpServer]:
     """Read the servers in a file such as `.mcp.json`. An agent runs their commands, so it must be trusted."""
-    file = Path(path).expanduser()
+    file = _with_home(path)
     try:
         entries = _entries(_parse(_read(file)))
         servers = [_Entry(file, name, fields).server() for name, fields in entries.items()]
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
     return [server for server in servers if server]
+
+
+def _with_home(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on a typo such as ~projects)
 
 
 def _read(file: Path) -> str:
@@ -54,8 +60,9 @@ def _read(file: Path) -> str:
 
 
 def _parse(text: str) -> object:
-    for number, line in enumerate(text.splitlines(), 1):
-        if _LONE_BACKSLASH.search(line.replace("\\\\", "")) and not line.lstrip().startswith("//"):
+    for match in _STRING_OR_COMMENT.finditer(text):
+        if match["string"] and _LONE_BACKSLASH.search(match["string"].replace("\\\\", "")):
+            number = text.count("\n", 0, match.start()) + 1
             raise ConfigError(f"line {number} has a lone backslash; write it as \\\\, or use / in a path")
     try:
         return json5.loads(text or "{}", object_pairs_hook=_without_repeats)
@@ -147,7 +154,7 @@ class _Entry:
         return {name: self._expand(key, value) for name, value in table.items() if value is not None}
 
     def _path(self, text: str) -> Path:
-        return self._workspace / Path(text).expanduser()
+        return self._workspace / _with_home(text)
 
     def _env_file(self) -> dict[str, str]:
         if not (name := self._text("envFile")):

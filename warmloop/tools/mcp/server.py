@@ -53,11 +53,25 @@ class McpServer:
     """More values to keep out of errors, logs and the cache, beyond those recognised in the fields above."""
 
     def __post_init__(self) -> None:
-        if problem := self._problem():
+        if problem := self._wrong_type() or self._problem():
             raise ConfigError(f"MCP server {self.name!r}: {problem}")
         if self.transport is None:
             legacy = urlsplit(self.url or "").path.rstrip("/").endswith("/sse")
             object.__setattr__(self, "transport", "stdio" if self.command else "sse" if legacy else "http")
+
+    def _wrong_type(self) -> str | None:
+        """Catches a `Path`, a port number, or the None of an unset variable, without quoting the value."""
+        values: list[tuple[str, object]] = [('"command"', self.command or ""), ('"url"', self.url or "")]
+        for key, items in (("args", self.args), ("secrets", self.secrets)):
+            if isinstance(items, str):
+                return f'"{key}" must be a list of strings, not one string'
+            values += [(f"{key}[{index}]", item) for index, item in enumerate(items)]
+        for key, table in (("env", self.env), ("headers", {} if callable(self.headers) else self.headers)):
+            values += [(f"{key}[{name!r}]", value) for name, value in table.items()]
+        for label, value in values:
+            if not isinstance(value, str):
+                return f"{label} must be a string, not {type(value).__name__}"
+        return None
 
     def _problem(self) -> str | None:
         if not self.name.strip() or not self.name.isprintable():
@@ -66,8 +80,6 @@ class McpServer:
             return 'give it either a "command" or a "url"'
         if self.transport not in ((None, "stdio") if self.command else (None, "http", "sse")):
             return f"the transport {self.transport!r} does not go with a {'command' if self.command else 'url'}"
-        if isinstance(self.args, str):
-            return '"args" must be a list of strings, not one string'
         if self.url and not _is_http(self.url):
             return '"url" must be an http:// or https:// address'
         if self.command and (self.headers or self.auth):
