@@ -3,7 +3,9 @@ import logging
 
 import anyio
 import pytest
+from mcp.client.auth import OAuthClientProvider
 from mcp.client.oauth import BearerAuth, ClientCredentialsAuth
+from mcp.shared.auth import OAuthClientMetadata
 
 from warmloop import ConfigError
 from warmloop.tools.cache import cache_dir
@@ -109,3 +111,19 @@ async def test_no_log_holds_a_url_a_header_or_an_argument(shop, serving, caplog)
         assert "HTTP 401" in served.connections.failures["shop"]
     assert "HTTP 401" in caplog.text
     assert not [word for word in ("key-in-the-url", "-token", "private words") if word in caplog.text]
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+async def test_the_sdks_older_oauth_logs_nothing_about_a_failed_login(shop, serving, caplog):
+    class Storage:
+        async def get_tokens(self):
+            return None
+
+        get_client_info = get_tokens
+
+    caplog.set_level(logging.DEBUG)
+    # The shop lets no client register, and the SDK logs that with the body of the refusal.
+    auth = OAuthClientProvider(shop.url, OAuthClientMetadata(redirect_uris=[shop.url]), Storage())
+    async with serving(shop.server(auth=auth)) as served:
+        assert "is down" in served.connections.failures["shop"]
+    assert not [record.name for record in caplog.records if record.name.startswith(("mcp", "http"))]

@@ -14,9 +14,9 @@ from telemetry_shop import DELIVERIES, SWITCH, SYSTEM, TASK, TOOLS, answer, shop
 
 from warmloop import Compaction, Conversation, ModelError
 from warmloop.telemetry.metrics import Bounded
-from warmloop.telemetry.spans import muted
 from warmloop.testing import Call, Fail, Fault, Reply, Say, Search, Use
 from warmloop.tools.mcp import McpServer
+from warmloop.tools.mcp.muting import mute_sdk
 
 SERVERS = Path(__file__).parents[1] / "servers"
 SECRET = "hunter2-very-secret"
@@ -219,8 +219,7 @@ async def test_the_trace_reaches_an_mcp_server_as_one_span_for_the_call(api, sho
 
 
 async def test_the_hosts_own_mcp_calls_keep_the_sdks_spans(otel):
-    with muted():
-        pass
+    mute_sdk()
     async with Client(Server("empty"), mode="legacy"):
         assert otel.spans("MCP send initialize")
 

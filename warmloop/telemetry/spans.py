@@ -3,17 +3,15 @@
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from opentelemetry import context, trace
-from opentelemetry.trace import NoOpTracer, Span, SpanKind, StatusCode, Tracer
+from opentelemetry.trace import Span, SpanKind, StatusCode
 
 Attributes: TypeAlias = Mapping[str, Any]
 
 _tracer = trace.get_tracer("warmloop")
 _STACK_FRAMES = 12
-_is_muted = ContextVar("is_muted", default=False)
 
 
 @contextmanager
@@ -66,7 +64,7 @@ def mcp_connection(server: str) -> Iterator[Callable[[], None]]:
     """Around the whole life of a connection. Yields what to call once it is up, which ends the span."""
     started = _tracer.start_span("warmloop.mcp.connect", attributes={"warmloop.mcp.server": server})
     try:
-        with trace.use_span(started, record_exception=False, set_status_on_exception=False), muted():
+        with trace.use_span(started, record_exception=False, set_status_on_exception=False):
             yield started.end
     except BaseException as error:
         fail(started, error)
@@ -74,30 +72,3 @@ def mcp_connection(server: str) -> Iterator[Callable[[], None]]:
     finally:
         if started.is_recording():
             started.end()
-
-
-@contextmanager
-def muted() -> Iterator[None]:
-    """The MCP SDK makes no spans in this block, as they quote what servers say. A server's then hang under ours."""
-    from mcp.shared import _otel
-
-    # The SDK has no switch, and a sampler need not heed an unsampled parent.
-    if not isinstance(_otel._tracer, _UnlessMuted):
-        _otel._tracer = _UnlessMuted(_otel._tracer)
-    token = _is_muted.set(True)
-    try:
-        yield
-    finally:
-        _is_muted.reset(token)
-
-
-class _UnlessMuted(NoOpTracer):
-    """Leaves the host's own use of the SDK traced as before."""
-
-    def __init__(self, real: Tracer) -> None:
-        self._real = real
-
-    def start_span(self, *args: Any, **kwargs: Any) -> Span:
-        if _is_muted.get():
-            return super().start_span(*args, **kwargs)
-        return self._real.start_span(*args, **kwargs)

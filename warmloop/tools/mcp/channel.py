@@ -1,6 +1,5 @@
 """What lies between a transport and the SDK's client, so that a fault is seen at once and with its cause."""
 
-import logging
 from collections.abc import AsyncIterable, AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
@@ -16,11 +15,6 @@ MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 
 Outgoing: TypeAlias = Any
 """A stream that takes messages for the server. The SDK keeps its protocol private."""
-
-_SDK_LOGGERS = (
-    *("client", "mcp.client.sse", "mcp.client.stdio", "mcp.client.streamable_http"),
-    *("mcp.shared.jsonrpc_dispatcher", "httpx2", "httpcore2.connection", "httpcore2.http11"),
-)
 
 
 class Channel:
@@ -81,13 +75,3 @@ def exchange() -> Iterator[Exchange]:
         yield current
     finally:
         current_exchange.reset(token)
-
-
-def mute_sdk_logs() -> None:
-    """They quote URLs, arguments and results. Only records about our own connections are dropped."""
-    for name in _SDK_LOGGERS:
-        logging.getLogger(name).addFilter(_is_not_ours)
-
-
-def _is_not_ours(_: logging.LogRecord) -> bool:
-    return current_exchange.get() is None

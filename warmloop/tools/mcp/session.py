@@ -18,17 +18,10 @@ from mcp.types import METHOD_NOT_FOUND, Implementation, ToolListChangedNotificat
 from pydantic import ValidationError
 
 from warmloop.conversation.encoding import Json, plain_copy, to_text
-from warmloop.telemetry import spans
-from warmloop.tools.mcp.channel import (
-    Channel,
-    Exchange,
-    Outgoing,
-    current_exchange,
-    exchange,
-    mute_sdk_logs,
-)
+from warmloop.tools.mcp.channel import Channel, Exchange, Outgoing, current_exchange, exchange
 from warmloop.tools.mcp.http import answered, http_transport
 from warmloop.tools.mcp.listing import Listing
+from warmloop.tools.mcp.muting import mute_sdk
 from warmloop.tools.mcp.results import ServerResult, to_content
 from warmloop.tools.mcp.secrets import Secrets
 from warmloop.tools.mcp.server import Headers, McpServer, ServerError
@@ -57,7 +50,7 @@ class Session:
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         """Connect. Any exception, from the block too, leaves as a `ServerError`."""
-        mute_sdk_logs()
+        mute_sdk()
         with exchange() as handshake, self.channel.incoming, self.channel.received:
             try:
                 async with self._transport() as outgoing, AsyncExitStack() as stack:
@@ -170,7 +163,7 @@ class Session:
     async def call(self, name: str, arguments: Json) -> Content | None:
         """Call a tool. None means that the connection was gone, and the call is known not to have run."""
         self._was_called = True
-        with exchange() as seen, spans.muted():
+        with exchange() as seen:
             try:
                 # A lone surrogate would break the transport for every other call too.
                 await self._client.call_tool(name, plain_copy(arguments))
