@@ -2,54 +2,40 @@
 
 import json
 
-MODEL = "claude-sonnet-5-6"
+import anthropic
+import pytest
+from emulator_bodies import assistant, body, deferred, define, reference, result, text, user
+
+from warmloop.testing import Emulator, Say
+
 SYSTEM = "You run the support desk of a shop. " * 60
 MARKER = {"type": "ephemeral"}
 DELIVERIES = ["eager", "reference", "dispatch", "bm25", "regex"]
+CATALOG = [define("refund", "Refund an order. " * 40), define("notify", "Notify a channel. " * 40)]
+SEARCH = define("search_tools")
+BM25 = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
 
 
-def define(name, description="", **more):
-    return {"name": name, "description": description, "input_schema": {"type": "object"}, **more}
-
-
-def deferred(tool):
-    return tool | {"defer_loading": True}
-
-
-def text(words, **more):
-    return {"type": "text", "text": words, **more}
-
-
-def user(*content):
-    return {"role": "user", "content": [text(part) if isinstance(part, str) else part for part in content]}
-
-
-def assistant(*content):
-    return user(*content) | {"role": "assistant"}
-
-
-def call(call_id="toolu_1", name="search_tools", **arguments):
-    return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
-
-
-def result(call_id="toolu_1", content="ok", **more):
-    return {"type": "tool_result", "tool_use_id": call_id, "content": content, **more}
-
-
-def reference(name):
-    return {"type": "tool_reference", "tool_name": name}
-
-
-def body(*messages, **fields):
-    return {"model": MODEL, "max_tokens": 1000, "messages": list(messages or [user("Hi")])} | fields
+def hello(turn):
+    return Say("Hello")
 
 
 async def post(client, request, headers=None, path="/v1/messages"):
     return await client.post(path, body=request, cast_to=object, options={"headers": headers or {}})
 
 
-CATALOG = [define("refund", "Refund an order. " * 40), define("notify", "Notify a channel. " * 40)]
-SEARCH = define("search_tools")
+async def events(client, request):
+    """The events of a streamed response, as plain data."""
+    kind = anthropic.AsyncStream[object]
+    stream = await client.post("/v1/messages", body=request, cast_to=object, stream=True, stream_cls=kind)
+    return [event async for event in stream]
+
+
+async def refusal(request, **settings):
+    """A new emulator with these settings, and the error response that it gave to the request."""
+    with Emulator(hello, **settings) as api, pytest.raises(anthropic.APIStatusError) as caught:
+        await post(api.client(), request)
+    return api, caught.value.response
 
 
 class Chat:

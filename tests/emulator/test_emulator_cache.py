@@ -1,20 +1,7 @@
 import anyio
 import pytest
-from emulator_client import (
-    CATALOG,
-    MARKER,
-    MODEL,
-    SEARCH,
-    Chat,
-    assistant,
-    body,
-    call,
-    deferred,
-    post,
-    result,
-    text,
-    user,
-)
+from emulator_bodies import MODEL, assistant, body, call, deferred, result, text, user
+from emulator_client import CATALOG, MARKER, SEARCH, Chat, post
 
 from warmloop.testing import Emulator, Say, Use
 

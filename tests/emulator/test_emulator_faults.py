@@ -3,29 +3,12 @@ import re
 
 import anthropic
 import pytest
-from emulator_client import (
-    CATALOG,
-    MARKER,
-    MODEL,
-    SEARCH,
-    SYSTEM,
-    Chat,
-    assistant,
-    body,
-    call,
-    deferred,
-    define,
-    post,
-    reference,
-    result,
-    text,
-    user,
-)
+from emulator_bodies import MODEL, assistant, body, call, deferred, define, reference, result, text, user
+from emulator_client import BM25, CATALOG, MARKER, SEARCH, SYSTEM, Chat, hello, post, refusal
 
 from warmloop.testing import Emulator, Fail, Fault, Say, Use
 
 TASK = [Use("refund"), Use("notify"), Say("Done")]
-BM25 = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
 DEFERRING = body(tools=[SEARCH, *map(deferred, CATALOG)])
 REFERRING = DEFERRING | {"messages": [user("Hi"), assistant(call()), user(result(content=[reference("refund")]))]}
 STRICT = body(tools=[define("a", strict=True, input_schema={"type": "object", "additionalProperties": False})])
@@ -35,10 +18,6 @@ BETA = {"anthropic-beta": "compact-2026-01-12"}
 PLATFORMS = ["anthropic", "foundry", "aws", "mantle", "bedrock", "vertex"]
 
 
-def hello(turn):
-    return Say("Hello")
-
-
 def total(usage):
     return sum(count for name, count in usage.items() if name.endswith("input_tokens"))
 
@@ -46,12 +25,7 @@ def total(usage):
 @pytest.mark.parametrize(
     ("fault", "passes", "fails", "message"),
     [
-        (
-            Fault.REJECT_DEFERRAL,
-            SHORT,
-            DEFERRING,
-            "tools.1.custom.defer_loading: Extra inputs are not permitted",
-        ),
+        (Fault.REJECT_DEFERRAL, SHORT, DEFERRING, "tools.1.custom.defer_loading: Extra inputs are not permitted"),
         (Fault.REJECT_DEFERRAL_FOUNDRY, SHORT, DEFERRING, "Azure AI Foundry workspaces: tool_search"),
         (Fault.REJECT_DEFERRAL_ROUTER, SHORT, DEFERRING, "only supported on Anthropic models"),
         (Fault.OPAQUE_REJECT, SHORT, DEFERRING, "Invalid request Error"),
@@ -84,8 +58,8 @@ async def test_a_fault_refuses_only_its_feature_and_is_not_held_against_the_clie
 
 
 async def test_a_bad_request_is_still_the_clients_behind_a_faulty_gateway():
-    with Emulator(faults=[Fault.SILENT_STRIP]) as api, pytest.raises(anthropic.BadRequestError):
-        await post(api.client(), body(user(result())))
+    api, response = await refusal(body(user(result())), faults=[Fault.SILENT_STRIP])
+    assert response.status_code == 400
     api.assert_healthy(refusals=1)
 
 
@@ -93,37 +67,21 @@ async def test_a_bad_request_is_still_the_clients_behind_a_faulty_gateway():
     ("fault", "status", "cause"),
     [
         (Fault.ECHO_422, 422, lambda error: error["detail"][0]["loc"][-1]),
-        (
-            Fault.WRAP_LITELLM,
-            400,
-            lambda error: error["error"]["message"].partition("litellm.BadRequestError")[2],
-        ),
-        (
-            Fault.WRAP_OPENROUTER,
-            400,
-            lambda error: json.loads(error["error"]["metadata"]["raw"])["error"]["message"],
-        ),
+        (Fault.WRAP_LITELLM, 400, lambda error: error["error"]["message"].partition("litellm.BadRequestError")[2]),
+        (Fault.WRAP_OPENROUTER, 400, lambda error: json.loads(error["error"]["metadata"]["raw"])["error"]["message"]),
     ],
 )
 async def test_gateways_bury_the_cause_in_their_own_envelopes(fault, status, cause):
-    with (
-        Emulator(faults=[Fault.REJECT_DEFERRAL, fault]) as api,
-        pytest.raises(anthropic.APIStatusError) as caught,
-    ):
-        await post(api.client(), DEFERRING)
-    response = caught.value.response
+    api, response = await refusal(DEFERRING, faults=[Fault.REJECT_DEFERRAL, fault])
     assert response.status_code == api.requests[0].status == status
     assert "defer_loading" in cause(response.json())
     assert ("Refund an order" in response.text) == (fault == Fault.ECHO_422)
 
 
 async def test_opaque_errors_name_nothing():
-    with (
-        Emulator(faults=[Fault.REJECT_STRICT, Fault.OPAQUE_ERRORS]) as api,
-        pytest.raises(anthropic.BadRequestError) as caught,
-    ):
-        await post(api.client(), STRICT)
-    assert "strict" not in caught.value.response.text
+    _, response = await refusal(STRICT, faults=[Fault.REJECT_STRICT, Fault.OPAQUE_ERRORS])
+    assert response.status_code == 400
+    assert "strict" not in response.text
 
 
 @pytest.mark.parametrize(("faults", "tools"), [([], 1), ([Fault.SILENT_BLANK], 0), ([Fault.SILENT_STRIP], 2)])
@@ -221,12 +179,7 @@ async def test_each_platforms_client_streams_creates_and_counts(platform):
         ("bedrock", body(tools=[BM25]), "", "Input tag 'tool_search_tool_bm25_20251119'"),
         ("bedrock", body(cache_control=MARKER), "", "cache_control: Extra inputs"),
         ("vertex", body(), "advanced-tool-use-2025-11-20", "Unexpected value(s)"),
-        (
-            "vertex",
-            body(tools=[define("a", allowed_callers=["code_execution_20260120"])]),
-            "",
-            "allowed_callers",
-        ),
+        ("vertex", body(tools=[define("a", allowed_callers=["code_execution_20260120"])]), "", "allowed_callers"),
         ("foundry", body(diagnostics={"previous_message_id": None}), "", "diagnostics: Extra inputs"),
         ("mantle", body(user("x" * 20_000_000)), "", "maximum allowed number of bytes"),
     ],

@@ -1,8 +1,9 @@
 import anthropic
 import pytest
-from emulator_client import body, post
+from emulator_bodies import body
+from emulator_client import events, hello, post
 
-from warmloop.testing import Emulator, Replay, Say
+from warmloop.testing import Emulator, Replay
 
 # The recordings kept no headers.
 BETAS = {"anthropic-beta": "compact-2026-01-12,mid-conversation-tool-changes-2026-07-01"}
@@ -10,7 +11,7 @@ BETAS = {"anthropic-beta": "compact-2026-01-12,mid-conversation-tool-changes-202
 
 async def test_every_recorded_request_gets_its_recorded_status(dataset):
     exchanges = [exchange for row in dataset("recordings/exchanges") for exchange in row["exchanges"]]
-    with Emulator(lambda turn: Say("Hello"), thinking=True) as api:
+    with Emulator(hello, thinking=True) as api:
         client = api.client()
         for exchange in exchanges:
             if exchange["status"] == 200:
@@ -28,9 +29,9 @@ async def test_recorded_events_are_replayed_untouched(dataset):
             received = []
             for step in Replay.each(row["events"]):
                 api.script = [step]
-                events = anthropic.AsyncStream[object]
-                stream = await client.post(
-                    "/v1/messages", body=body(stream=True), cast_to=object, stream=True, stream_cls=events
-                )
-                received += [event async for event in stream]
+                received += await events(client, body(stream=True))
             assert received == [event for event in row["events"] if event["type"] != "ping"]
+
+
+def test_an_empty_recording_has_no_steps():
+    assert Replay.each([]) == []

@@ -1,24 +1,9 @@
 import copy
-import re
 
 import anthropic
 import pytest
-from emulator_client import (
-    CATALOG,
-    MARKER,
-    SEARCH,
-    Chat,
-    assistant,
-    body,
-    call,
-    deferred,
-    define,
-    post,
-    reference,
-    result,
-    text,
-    user,
-)
+from emulator_bodies import assistant, body, call, deferred, define, reference, result, text, user
+from emulator_client import BM25, CATALOG, MARKER, SEARCH, Chat, post, refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
@@ -27,7 +12,6 @@ from warmloop.testing import Call, Emulator, Say, assert_extends
 from warmloop.testing.metaschema import KEYWORDS, is_schema
 
 LONG = MARKER | {"ttl": "1h"}
-BM25 = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
 SERVER_CALL = {"type": "server_tool_use", "id": "srvtoolu_1", "name": BM25["name"], "input": {"query": "x"}}
 CALLED = (user("Hi"), assistant(call()))
 NOTE = {"role": "system", "content": "Be brief."}
@@ -46,17 +30,11 @@ REFUSALS = [
     ("All tools cannot be deferred", body(tools=[deferred(SEARCH)])),
     ("Tool reference 'x' not found", body(*CALLED, user(result(content=[reference("x")])))),
     ("cannot have both", body(tools=[SEARCH, deferred(define("a", cache_control=MARKER))])),
-    (
-        "cannot be mixed",
-        body(*CALLED, user(result(content=[reference("a"), text("x")])), tools=[define("a")]),
-    ),
+    ("cannot be mixed", body(*CALLED, user(result(content=[reference("a"), text("x")])), tools=[define("a")])),
     ("names must be unique", body(tools=[SEARCH, deferred(SEARCH)])),
     ("tools.0.custom.name: String should match", body(tools=[define("a.b")])),
     ("at the top level", body(tools=[shaped(anyOf=[{}])])),
-    (
-        "tools.1.custom.input_schema: JSON schema is invalid",
-        body(tools=[SEARCH, deferred(shaped(required=True))]),
-    ),
+    ("tools.1.custom.input_schema: JSON schema is invalid", body(tools=[SEARCH, deferred(shaped(required=True))])),
     ("Property keys should match", body(tools=[shaped(properties={"Date<": {}})])),
     ("input_schema.type: Field required", body(tools=[define("a", input_schema={})])),
     ("description: Input should be a valid", body(tools=[define("a", None)])),
@@ -103,10 +81,7 @@ REFUSALS = [
     ("must follow a 'user'", body(NOTE, user("Hi"))),
     ("must precede an 'assistant'", body(user("Hi"), NOTE, user("And?"))),
     ("not supported on this model", body(user("Hi"), NOTE, model="claude-sonnet-5")),
-    (
-        "Input tag 'tool_removal'",
-        body(user("Hi"), NOTE | {"content": [{"type": "tool_removal", "tool": {}}]}),
-    ),
+    ("Input tag 'tool_removal'", body(user("Hi"), NOTE | {"content": [{"type": "tool_removal", "tool": {}}]})),
     ("context_management: Extra inputs", body(context_management={"edits": [COMPACT]})),
     ("prompt is too long", body(user("word " * 100_001), model="claude-haiku-4-5")),
 ]
@@ -114,8 +89,9 @@ REFUSALS = [
 
 @pytest.mark.parametrize(("message", "request_body"), REFUSALS)
 async def test_what_the_api_refuses_is_refused(message, request_body):
-    with Emulator([Say("Hi")]) as api, pytest.raises(anthropic.BadRequestError, match=re.escape(message)):
-        await post(api.client(), request_body)
+    api, response = await refusal(request_body)
+    assert response.status_code == 400
+    assert message in response.json()["error"]["message"]
     with pytest.raises(AssertionError, match="expected 0 refusals, found 1"):
         api.assert_healthy()
     api.assert_healthy(refusals=1)
@@ -128,11 +104,9 @@ async def test_a_body_that_is_not_a_json_object_is_refused(content):
 
 
 async def test_a_test_can_shrink_the_window():
-    with (
-        Emulator(window=100) as api,
-        pytest.raises(anthropic.BadRequestError, match="203 tokens > 100 maximum"),
-    ):
-        await post(api.client(), body(user("word " * 100)))
+    _, response = await refusal(body(user("word " * 100)), window=100)
+    assert response.status_code == 400
+    assert "203 tokens > 100 maximum" in response.text
 
 
 VALUES = st.recursive(
@@ -160,10 +134,7 @@ async def thought():
         request = body(tools=[SEARCH, *map(deferred, CATALOG)], system="Be brief.")
         for content in ([reference("refund")], "ok", "ok"):
             reply = await post(api.client(), request)
-            request["messages"] += [
-                assistant(*reply["content"]),
-                user(result(reply["content"][1]["id"], content)),
-            ]
+            request["messages"] += [assistant(*reply["content"]), user(result(reply["content"][1]["id"], content))]
         yield api, copy.deepcopy(request)
 
 
@@ -173,10 +144,7 @@ async def thought():
         ("messages.1.content.0: Invalid `signature`", lambda r: r.update(system="Be kind.")),
         ("messages.1.content.0: Invalid `signature`", lambda r: r["tools"][2].update(defer_loading=False)),
         ("messages.3.content.0: Invalid `signature`", lambda r: r["tools"][1].update(description="New")),
-        (
-            "messages.5.content.0: Invalid `signature`",
-            lambda r: r["messages"][4]["content"][0].update(content="o"),
-        ),
+        ("messages.5.content.0: Invalid `signature`", lambda r: r["messages"][4]["content"][0].update(content="o")),
         ("messages.5.content.0: Invalid `signature`", lambda r: r["messages"][3]["content"].pop(0)),
         ("cannot be modified", lambda r: r["messages"][5]["content"][0].update(thinking="Hm")),
         ("open tool turn", lambda r: r["messages"][5]["content"].pop(0)),
@@ -212,10 +180,7 @@ async def test_stale_thinking_is_dropped_on_request(thought):
     request["tools"][1]["description"] = "New"
     request["thinking"] = {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
     reply = await post(api.client(), request, {"anthropic-beta": "thinking-binding-controls-2026-08-01"})
-    assert [note["path"] for note in reply["input_transformations"]] == [
-        "messages.3.content.0",
-        "messages.5.content.0",
-    ]
+    assert [note["path"] for note in reply["input_transformations"]] == ["messages.3.content.0", "messages.5.content.0"]
 
 
 async def test_a_hidden_retry_answers_stale_thinking_but_fails_the_health_check(thought):

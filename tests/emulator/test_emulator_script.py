@@ -2,7 +2,8 @@ import anthropic
 import anyio
 import httpx2
 import pytest
-from emulator_client import DELIVERIES, Chat, assistant, body, call, post, result, user
+from emulator_bodies import assistant, body, call, result, user
+from emulator_client import DELIVERIES, Chat, post
 
 from warmloop.testing import Call, Emulator, Fail, Reply, Say, Search, Use
 
@@ -134,11 +135,7 @@ async def test_probes_and_refreshes_consume_no_step():
         replies = [await post(api.client(), body(max_tokens=limit)) for limit in (0, 1, 100)]
     assert [len(reply["content"]) for reply in replies] == [0, 1, 1]
     assert [reply["stop_reason"] for reply in replies] == ["max_tokens", "max_tokens", "end_turn"]
-    assert [(r.is_refresh, r.is_probe) for r in api.requests] == [
-        (True, False),
-        (False, True),
-        (False, False),
-    ]
+    assert [(r.is_refresh, r.is_probe) for r in api.requests] == [(True, False), (False, True), (False, False)]
 
 
 async def test_a_status_fails_once_with_its_headers_and_code():

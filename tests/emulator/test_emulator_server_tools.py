@@ -1,15 +1,7 @@
 import anthropic
 import pytest
-from emulator_client import (
-    Chat,
-    assistant,
-    body,
-    call,
-    post,
-    result,
-    text,
-    user,
-)
+from emulator_bodies import assistant, body, call, result, text, user
+from emulator_client import Chat, events, post
 
 from warmloop.testing import Call, Emulator, Replay, Reply, Say, Search, Use
 from warmloop.testing.stream import from_events
@@ -46,11 +38,7 @@ async def test_a_search_can_find_nothing_or_fail():
     steps = Search("zebra"), Search("refund", error="unavailable"), Search("(", regex=True), Say("Done")
     (reply,) = await play(*steps, delivery="regex")
     empty, failed, invalid = (block.content for block in reply.content if block.type == RESULT)
-    assert (empty.tool_references, failed.error_code, invalid.error_code) == (
-        [],
-        "unavailable",
-        "invalid_tool_input",
-    )
+    assert (empty.tool_references, failed.error_code, invalid.error_code) == ([], "unavailable", "invalid_tool_input")
 
 
 @pytest.mark.parametrize("steps", [[Reply(Search("refund"), stop_reason="pause_turn")], [Search("refund")] * 10])
@@ -67,10 +55,7 @@ async def test_threshold_compaction_hides_the_history_and_is_billed_as_an_iterat
         chat = Chat(api.client(), "reference", betas=["compact-2026-01-12"], **fields)
         assert [await chat.say("Go"), await chat.say("word " * 30_000)] == ["One", "Two"]
     compacted = chat.replies[3]
-    assert (compacted.stop_reason, types(compacted)[0]) == (
-        "compaction" if pause else "tool_use",
-        "compaction",
-    )
+    assert (compacted.stop_reason, types(compacted)[0]) == ("compaction" if pause else "tool_use", "compaction")
     assert compacted.content[0].content
     assert compacted.usage.iterations[0].cache_creation_input_tokens > 60_000
     assert compacted.usage.cache_creation_input_tokens == 0
@@ -88,12 +73,7 @@ async def test_structured_output_passes_through():
 
 
 async def test_calls_from_code_need_their_container_and_cost_no_tokens():
-    script = {
-        "type": "server_tool_use",
-        "id": "srvtoolu_1",
-        "name": "code_execution",
-        "input": {"code": "..."},
-    }
+    script = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "code_execution", "input": {"code": "..."}}
     inner = call(name="refund") | {"caller": {"type": "code_execution_20260120", "tool_id": "srvtoolu_1"}}
     with Emulator([Reply(script, inner, container={"id": "container_1"}), Say("Done")]) as api:
         reply = await post(api.client(), body())
@@ -105,19 +85,12 @@ async def test_calls_from_code_need_their_container_and_cost_no_tokens():
 
 
 async def test_a_recorded_run_of_programmatic_calls_replays_as_a_conversation(dataset):
-    (events,) = (row["events"] for row in dataset("recordings/streams") if row["name"].startswith("programmatic"))
+    (recorded,) = (row["events"] for row in dataset("recordings/streams") if row["name"].startswith("programmatic"))
     request = body(stream=True)
-    with Emulator(Replay.each(events)) as api:
+    with Emulator(Replay.each(recorded)) as api:
         client = api.client()
         for _ in api.script:
-            stream = await client.post(
-                "/v1/messages",
-                body=request,
-                cast_to=object,
-                stream=True,
-                stream_cls=anthropic.AsyncStream[object],
-            )
-            reply = from_events([event async for event in stream])
+            reply = from_events(await events(client, request))
             calls = [block["id"] for block in reply["content"] if block["type"] == "tool_use"]
             request["messages"] += [assistant(*reply["content"]), user(*map(result, calls))]
             request["container"] = reply.get("container", {}).get("id")

@@ -84,6 +84,7 @@ class Bill:
         self._written[key] = Entry(ttl, self._now + ttl)
 
     def _look_back(self, blocks: list[Block], keys: list[int], start: int, ttl: int) -> int:
+        """The nearest position that a breakpoint can read, or -1."""
         positions = 0
         for at in range(start, -1, -1):
             entry = self._entries.get(keys[at])

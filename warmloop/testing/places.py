@@ -1,8 +1,8 @@
 """Where each conversation stands in the script.
 
 A place is read from the history in the request, so a reply counts only once the client sends it back. That
-is what keeps retries, cancellations and reloaded conversations right. Call ids and reply texts make the
-trail, since they survive a history being rendered again.
+is what keeps retries, cancellations and reloaded conversations right. A history's *trail* has one key
+for each call id and reply text in it, since those survive a history being rendered again.
 """
 
 import re
@@ -45,6 +45,8 @@ class Thread:
 
 @dataclass(frozen=True)
 class Visit:
+    """Where one request stands: in which conversation, at which place, and at which key of the trail."""
+
     thread: Thread
     place: Place
     key: int
@@ -53,6 +55,8 @@ class Visit:
 
 
 class Places:
+    """Finds the place of each request from the last key of its trail that an earlier reply or request left."""
+
     def __init__(self) -> None:
         self._visits: dict[int, Visit] = {}
         self._threads: dict[str, Thread] = {}

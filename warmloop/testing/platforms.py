@@ -76,10 +76,7 @@ class Route:
         if self.platform != "anthropic" and "diagnostics" in prompt.body:
             objections.append(extra_input("diagnostics"))
         if self.platform in PARTNERS:
-            objections += [
-                features.unexpected_betas(betas & FIRST_PARTY_BETAS),
-                features.code_execution(prompt),
-            ]
+            objections += [features.unexpected_betas(betas & FIRST_PARTY_BETAS), features.code_execution(prompt)]
         if self.platform == "bedrock" and "cache_control" in prompt.body:
             objections.append(extra_input("cache_control"))
         if self.platform == "bedrock" and BEDROCK_SEARCH_BETA not in betas:

@@ -1,6 +1,6 @@
 """What the emulator remembers of each request, for a test to look at."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from warmloop.testing.health import Outline
 from warmloop.testing.models import find_model
@@ -53,7 +53,7 @@ def assert_extends(*requests: Request | Json) -> None:
         try:
             # Names are compared as written, so an alias needs no real model behind it.
             prompt = reader.read(body, find_model("claude-sonnet-5-6"))
-            later = Outline(body["model"], prompt.settings, prompt.prefix + prompt.history)
+            later = replace(Outline.of(prompt), model=body["model"])
         except ApiError as error:
             raise AssertionError(f"request {index} is invalid: {error.message}") from None
         if earlier and (divergence := earlier.divergence(later)):

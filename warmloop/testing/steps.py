@@ -1,7 +1,8 @@
-"""The steps of a script: what the model does, not how the request makes it spell that."""
+"""The steps of a script: what the model does. The player works out how to say that with the tools on offer."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from itertools import pairwise
 from typing import Any, Literal
 
 from warmloop.testing.turn import Turn
@@ -83,7 +84,7 @@ class Replay:
     def each(cls, events: Sequence[Json]) -> list["Replay"]:
         """A step for each response in a recording of several."""
         starts = [index for index, event in enumerate(events) if event["type"] == "message_start"]
-        return [cls(events[start:end]) for start, end in zip(starts, [*starts[1:], None], strict=True)]
+        return [cls(events[start:end]) for start, end in pairwise([*starts, len(events)])]
 
 
 @dataclass(frozen=True)

@@ -29,11 +29,7 @@ def to_events(message: Json, *, cut: bool = False) -> list[Json]:
         events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
         events.append({"type": "content_block_stop", "index": index})
     usage = {k: v for k, v in message["usage"].items() if k not in ("cache_creation", "service_tier")}
-    return [
-        *events,
-        {"type": "message_delta", "delta": closing, "usage": usage, **edits},
-        {"type": "message_stop"},
-    ]
+    return [*events, {"type": "message_delta", "delta": closing, "usage": usage, **edits}, {"type": "message_stop"}]
 
 
 def _split(block: Json, cut: bool) -> tuple[Json, list[Json]]:

@@ -77,7 +77,7 @@ class Signatures:
 
 
 def _bindings(prompt: Prompt) -> Iterator[tuple[Block | None, Binding]]:
-    """What each thinking block stands behind in this prompt, and last, what a new one would."""
+    """Each thinking block with its binding in this prompt, and then None with the binding for a new block."""
     before, previous = 0, None
     for block in prompt.context:
         if block.type in THINKING:

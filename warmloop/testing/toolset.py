@@ -10,14 +10,7 @@ from pydantic_core import from_json, to_json
 
 from warmloop.testing.blocks import Block, fingerprints
 from warmloop.testing.metaschema import is_schema
-from warmloop.testing.wire import (
-    ApiError,
-    Json,
-    check_fields,
-    count_tokens,
-    extra_input,
-    read_marker,
-)
+from warmloop.testing.wire import ApiError, Json, check_fields, count_tokens, extra_input, read_marker
 
 NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 PROPERTY_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
