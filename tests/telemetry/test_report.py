@@ -49,7 +49,7 @@ async def test_one_file_becomes_a_page(api, shop, tmp_path, monkeypatch, capsys)
 
 
 def test_a_conversation_without_requests_has_a_page(tmp_path):
-    write_report(Conversation(), tmp_path / "page.html")
+    write_report(Conversation(), str(tmp_path / "page.html"))
     assert "no request yet" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 

@@ -43,8 +43,10 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Moment:
+    """One event on the report's timeline."""
+
     request: int
-    """The number of the first request that it shows in."""
+    """The number of the first request that it affects."""
     kind: Literal["discovery", "compaction", "miss", "step down"]
     text: str
     lost: float | None = 0.0
@@ -109,7 +111,7 @@ def read_ledger(conversation: Conversation) -> Ledger:
 
 
 def _past_probes(ledger: Ledger, moment: Moment) -> Moment:
-    """A probe holds nothing of the conversation, and what came after the last request has none to show in."""
+    """Move a moment to the next request that is no probe, or to the last request if none follows."""
     number, requests = moment.request, ledger.requests
     while number < len(requests) and requests[number - 1].kind == "probe":
         number += 1

@@ -14,8 +14,8 @@ from warmloop.telemetry.report.estimate import with_everything_loaded
 from warmloop.telemetry.report.ledger import misses_by_cause, read_ledger
 
 
-def write_report(conversation: Conversation, path: Path, note: str = "") -> None:
-    """Write the page. `note` stands under its title, as for saying that the figures are emulated."""
+def write_report(conversation: Conversation, path: str | Path, note: str = "") -> None:
+    """Write the page. `note` goes under its title, such as "emulated figures"."""
     ledger, prefix, usage = read_ledger(conversation), conversation.state.prefix, conversation.usage
     diagnoses = [request.bill.cache for request in ledger.requests]
     loads_everything = prefix is not None and prefix.delivery == "eager"
@@ -39,11 +39,11 @@ def write_report(conversation: Conversation, path: Path, note: str = "") -> None
         plotly=get_plotlyjs(),
     )
     try:
-        path.write_text(page, encoding="utf-8")
+        Path(path).write_text(page, encoding="utf-8")
     except OSError as error:
         raise ConfigError(f"{path} can't be written: {error.strerror}") from error
 
 
 def _cleaned(value: object) -> object:
-    """Escaping leaves the marks that reverse text. Markup, a subclass of `str`, is the template's own."""
+    """HTML escaping leaves control characters in. `Markup`, a subclass of `str`, is the template's own output."""
     return clean(value) if type(value) is str else value
