@@ -85,6 +85,9 @@ async def test_two_fixed_tools_find_and_call_all_the_others(rough, config, event
         sent = {"content": [{"type": "audio", "data": "AAAA", "mimeType": "audio/wav"}], "structuredContent": {"n": 1}}
         result = await call(client, "mcp__farm__reply", result=sent)
         assert (result.content[0].type, result.structured_content) == ("audio", {"n": 1})
+        pdf = {"type": "resource", "resource": {"uri": "file:///a", "blob": "JVBERi0=", "mimeType": "application/pdf"}}
+        result = await call(client, "mcp__farm__reply", result={"content": [pdf]})
+        assert result.content[0].resource.blob == "JVBERi0="
         odd = await call(client, "mcp__farm__reply", result={"content": [{"type": "hologram"}]})
         assert odd.content[0].text == '{"type":"hologram"}'
         failed = {"content": [{"type": "text", "text": "tok-5f1d9c0b7e expired"}], "isError": True}

@@ -99,7 +99,7 @@ def _flag(entry: Json, group: str, name: str) -> bool:
 class ListingFile:
     """The cached listing of one configuration. A damaged or unwritable cache only costs a start-up.
 
-    Each tool has a line, since no other thread can run while one JSON value is parsed or written.
+    Each tool has its own line, since parsing or writing one large JSON value would hold the GIL throughout.
     """
 
     def __init__(self, server: McpServer, headers: Headers) -> None:

@@ -36,5 +36,6 @@ class _UnlessOurs(NoOpTracer):
         self._real = real
 
     def start_span(self, *args: Any, **kwargs: Any) -> Span:
-        start = self._real.start_span if _is_not_ours() else super().start_span
-        return start(*args, **kwargs)
+        if _is_not_ours():
+            return self._real.start_span(*args, **kwargs)
+        return super().start_span(*args, **kwargs)
