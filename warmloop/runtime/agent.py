@@ -44,6 +44,8 @@ class RunOptions(TypedDict, Generic[ContextT], total=False):
     """Text that changes from run to run, such as the date. It goes before the prompt, after the prefix."""
     approvals: Mapping[str, bool | str]
     """For each waiting call's id: `True`, `False`, or the reason for a refusal."""
+    resumed_after: float
+    """Seconds that the last prompt's run has taken so far. With it, that run's turns, cost and time count to limits."""
     only_tools: Sequence[str]
     """Rules that narrow this run's tools. They never widen what the agent allows."""
     extra_headers: Mapping[str, str]
@@ -222,7 +224,7 @@ class Agent(Settings[ContextT]):
         prompt = None if given is None else Prompt(_content(given), str(options.get("background") or ""))
         async with self._running(session, conversation, options) as run:
             run.output = None if output is None else Output(output)
-            result = await drive(run, prompt, options.get("approvals", {}))
+            result = await drive(run, prompt, options.get("approvals", {}), options.get("resumed_after"))
         # Only now is the conversation free, for a listener that starts the next run at once.
         run.emit(RunFinished(result))
         return result

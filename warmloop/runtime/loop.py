@@ -32,17 +32,21 @@ _ENDINGS: dict[str | None, Status] = {
 
 
 @tracing.agent_run
-async def drive(run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str]) -> Result[Any]:
+async def drive(
+    run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str], resumed_after: float | None
+) -> Result[Any]:
     await _take_input(run, prompt, approvals)
+    if resumed_after is not None:
+        run.count_since_prompt()
+    elapsed, limit = resumed_after or 0.0, run.settings.max_seconds
     status: Status = "max_seconds"
-    with anyio.move_on_after(run.settings.max_seconds):
-        status = await _loop(run)
+    with anyio.move_on_after(None if limit is None else limit - elapsed):
+        status = await _loop(run, started=run.settings.clock() - elapsed)
     return _result(run, status)
 
 
-async def _loop(run: Run) -> Status:
+async def _loop(run: Run, started: float) -> Status:
     state, settings = run.state, run.settings
-    started = settings.clock()
     while True:
         if state.pending:
             async with kept_warm(run):

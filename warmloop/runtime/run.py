@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any, Self
 
 import anyio
 
-from warmloop.conversation.entries import Entry, Preload, Reply, SideRequest, StepDown, Summary
+from warmloop.conversation.entries import Entry, Preload, Prompt, Reply, SideRequest, StepDown, Summary
 from warmloop.conversation.errors import WarmloopError
 from warmloop.conversation.events import Compacted, Event, SideRequestFinished, SteppedDown, ToolsFound, TurnFinished
 from warmloop.conversation.log import Conversation
@@ -109,10 +110,20 @@ class Run:
             for entry in trial.conversation.entries[trial._trial_start :]:
                 self.record(entry)
 
+    def count_since_prompt(self) -> None:
+        """Count towards the limits what earlier attempts at the last prompt have logged."""
+        for entry in takewhile(lambda each: not isinstance(each, Prompt), reversed(self.conversation.entries)):
+            if isinstance(entry, Reply | SideRequest):
+                self.turns += isinstance(entry, Reply)
+                self._spend(entry.bill)
+
     def _count(self, bill: Bill) -> None:
         self.usage += bill.usage
         self.cost = add_known(self.cost, bill.cost)
         self.cache.append(bill.cache)
+        self._spend(bill)
+
+    def _spend(self, bill: Bill) -> None:
         guess = Usage(bill.estimated_tokens, output_tokens=bill.usage.output_tokens or 0)
         self.spent += bill.cost if bill.cost is not None else self.session.model.cost(guess) or 0.0
 
