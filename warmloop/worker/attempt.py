@@ -59,6 +59,8 @@ class Workshop:
 class Attempt:
     _progress: Progress
     _conversation: Conversation
+    _started: float
+    """When the run would have begun, had its attempts followed one another with no wait between."""
 
     def __init__(self, shop: Workshop, job: str) -> None:
         self._shop, self._database, self._job = shop, shop.database, job
@@ -138,6 +140,7 @@ class Attempt:
         chosen = self._shop.run_options(json.loads(run.principal))
         options = await chosen if inspect.isawaitable(chosen) else chosen
         options = {**options, "store": self, "on_event": self._hear, "approvals": given.get("approvals", {})}
+        options["resumed_after"], self._started = run.seconds, anyio.current_time() - run.seconds
         async with background_tasks() as tasks:
             tasks.start_soon(self._publish_events)
             result = await self._shop.agent.run(given.get("content"), self._conversation, **options)
@@ -163,7 +166,8 @@ class Attempt:
                 entries = conversation.entries[before.log_length :]
                 if entries or events:
                     lines = conversation.entries_to_json(before.log_length)
-                    self._progress = await self._write(journal.append, before, entries, lines, events)
+                    seconds = anyio.current_time() - self._started
+                    self._progress = await self._write(journal.append, before, entries, lines, events, seconds)
                     del self._events[: len(events)]
                     self._shop.watch.ring(before.run)
                     if not self._progress.stalls:

@@ -143,6 +143,7 @@ CREATE TABLE warmloop_runs (
 	last_event INTEGER NOT NULL, 
 	usage TEXT NOT NULL, 
 	cost DOUBLE, 
+	seconds DOUBLE NOT NULL, 
 	ending TEXT NOT NULL, 
 	created_at DOUBLE NOT NULL, 
 	waiting_since DOUBLE, 
@@ -153,10 +154,10 @@ CREATE TABLE warmloop_runs (
 	UNIQUE (idempotency_key), 
 	UNIQUE (job)
 );
-INSERT INTO "warmloop_runs" VALUES('run_29c65ede83374a7abeda98ee1846c27e','done~1eb01cef1c6b4048',1,'completed','null','{}','35171dcb45c728c5c97220c8a889443ad11e81e869a90c0b5e5ef49d1baca26a','9181288437441c82',NULL,0,1,0,0,4,6,'{"input_tokens":0,"cache_read_input_tokens":0,"cache_creation_input_tokens":818,"output_tokens":19,"cache_creation_1h_input_tokens":0,"web_search_requests":0}',0.002235,'{"status":"completed","text":"You said: hello","pending":[],"error":null}',1.79888470472901463507e+09,NULL,1.79897110492700195317e+09,NULL);
-INSERT INTO "warmloop_runs" VALUES('run_91d2ad863d8145039d4779470ce1da95','waiting~c18a10f1855b474c',1,'approval_required','null','{}',NULL,'9cc4e0cb043b40db',NULL,0,1,0,0,5,5,'{"input_tokens":0,"cache_read_input_tokens":813,"cache_creation_input_tokens":5,"output_tokens":23,"cache_creation_1h_input_tokens":0,"web_search_requests":0}',0.0003238,'{"status":"approval_required","text":"","pending":[{"id":"toolu_emuda9589945a1f369f","tool":"wire","arguments":{"plan":"wire","step":0}}],"error":null}',1.79888470496498203282e+09,NULL,NULL,NULL);
-INSERT INTO "warmloop_runs" VALUES('run_3df2e5afe78b4734bed15ec039627ff7','killed~86cf6a27d1024a38',1,'running','null','{}',NULL,'fc37b51c08fe2916','killed~86cf6a27d1024a38/66c0e56c17e54be8b47e65f4d5516b6e',0,1,0,0,5,4,'{"input_tokens":0,"cache_read_input_tokens":813,"cache_creation_input_tokens":5,"output_tokens":23,"cache_creation_1h_input_tokens":0,"web_search_requests":0}',0.0003238,'{}',1.79888470511501121526e+09,1.79888470511501121526e+09,NULL,NULL);
-INSERT INTO "warmloop_runs" VALUES('run_3da39473b56343bb9a41ef84c557e168','killed~86cf6a27d1024a38',2,'queued','null','{}',NULL,'7aec51f549cde8f3',NULL,0,0,0,0,0,0,'{"input_tokens":0,"cache_read_input_tokens":0,"cache_creation_input_tokens":0,"output_tokens":0,"cache_creation_1h_input_tokens":0,"web_search_requests":0}',0.0,'{}',1.79888470515798044209e+09,NULL,NULL,'{"content":"next"}');
+INSERT INTO "warmloop_runs" VALUES('run_29c65ede83374a7abeda98ee1846c27e','done~1eb01cef1c6b4048',1,'completed','null','{}','35171dcb45c728c5c97220c8a889443ad11e81e869a90c0b5e5ef49d1baca26a','9181288437441c82',NULL,0,1,0,0,4,6,'{"input_tokens":0,"cache_read_input_tokens":0,"cache_creation_input_tokens":818,"output_tokens":19,"cache_creation_1h_input_tokens":0,"web_search_requests":0}',0.002235,0.0,'{"status":"completed","text":"You said: hello","pending":[],"error":null}',1.79888470472901463507e+09,NULL,1.79897110492700195317e+09,NULL);
+INSERT INTO "warmloop_runs" VALUES('run_91d2ad863d8145039d4779470ce1da95','waiting~c18a10f1855b474c',1,'approval_required','null','{}',NULL,'9cc4e0cb043b40db',NULL,0,1,0,0,5,5,'{"input_tokens":0,"cache_read_input_tokens":813,"cache_creation_input_tokens":5,"output_tokens":23,"cache_creation_1h_input_tokens":0,"web_search_requests":0}',0.0003238,0.0,'{"status":"approval_required","text":"","pending":[{"id":"toolu_emuda9589945a1f369f","tool":"wire","arguments":{"plan":"wire","step":0}}],"error":null}',1.79888470496498203282e+09,NULL,NULL,NULL);
+INSERT INTO "warmloop_runs" VALUES('run_3df2e5afe78b4734bed15ec039627ff7','killed~86cf6a27d1024a38',1,'running','null','{}',NULL,'fc37b51c08fe2916','killed~86cf6a27d1024a38/66c0e56c17e54be8b47e65f4d5516b6e',0,1,0,0,5,4,'{"input_tokens":0,"cache_read_input_tokens":813,"cache_creation_input_tokens":5,"output_tokens":23,"cache_creation_1h_input_tokens":0,"web_search_requests":0}',0.0003238,0.0,'{}',1.79888470511501121526e+09,1.79888470511501121526e+09,NULL,NULL);
+INSERT INTO "warmloop_runs" VALUES('run_3da39473b56343bb9a41ef84c557e168','killed~86cf6a27d1024a38',2,'queued','null','{}',NULL,'7aec51f549cde8f3',NULL,0,0,0,0,0,0,'{"input_tokens":0,"cache_read_input_tokens":0,"cache_creation_input_tokens":0,"output_tokens":0,"cache_creation_1h_input_tokens":0,"web_search_requests":0}',0.0,0.0,'{}',1.79888470515798044209e+09,NULL,NULL,'{"content":"next"}');
 CREATE TABLE warmloop_version (
 	version INTEGER NOT NULL, 
 	PRIMARY KEY (version)
