@@ -11,7 +11,6 @@ import pytest
 from worker_kit import query, until
 
 from warmloop import ConfigError, WarmloopError, tool
-from warmloop.cli import main
 from warmloop.worker import journal, schema, stored_conversations
 from warmloop.worker.database import Database, UnavailableError
 from warmloop.worker.runs import Runs
@@ -128,10 +127,11 @@ def test_a_password_with_an_at_sign_is_not_taken_for_a_host(password):
         Database(f"postgresql://user:{password}@127.0.0.1/shop")
 
 
-def test_report_reads_the_database(tmp_path, capsys):
+def test_report_reads_the_database_without_the_sdk_or_the_engine(tmp_path):
     restore(1, tmp_path / "warmloop.db")
-    assert main(["report", "--database", f"sqlite:///{tmp_path}/warmloop.db"]) == 0
-    assert "Conversations: 3" in capsys.readouterr().out
+    code = "import sys; from warmloop.cli import main; sys.exit(main() or bool({'anthropic', 'dbos'} & {*sys.modules}))"
+    command = [sys.executable, "-c", code, "report", "--database", f"sqlite:///{tmp_path}/warmloop.db"]
+    assert "Conversations: 3" in subprocess.check_output(command, text=True)
 
 
 def test_a_missing_extra_is_named_with_its_install_command():
