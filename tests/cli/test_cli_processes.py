@@ -127,6 +127,13 @@ def test_emulate_serves_a_model_that_does_as_it_is_told(cli, start, monkeypatch)
     assert "Refused: 0." in emulator.communicate(timeout=30)[1]
 
 
+def test_a_file_that_the_agents_module_leaves_open_is_flushed_at_exit(api, start):
+    Path("audited.py").write_text("from application import agent\naudit = open('audit', 'w')\naudit.write('kept')")
+    api.script = [Say("Done.")]
+    assert start("run", "Go", "--agent", "audited:agent").communicate(timeout=60)[0] == "Done.\n"
+    assert Path("audit").read_text() == "kept"
+
+
 def test_help_imports_nothing_slow():
     program = """
 import sys

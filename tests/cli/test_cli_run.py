@@ -194,8 +194,10 @@ def test_a_saved_call_is_approved_or_refused_by_its_id(api, cli, stdin):
     assert code == 3
     assert "no --allow rule" in err
     approval = shlex.split(err.partition("add: ")[2].splitlines()[0])
+    stdin(b"the rest of a `while read` loop")
     [waiting] = json.loads(cli(*saved, "--json", *approval).out)["pending"]
     assert cli(*saved, "--refuse", waiting["id"])[:2] == (0, "Done.\n")
+    assert sys.stdin.read() == "the rest of a `while read` loop"
     assert Path("payments").read_text() == "a\n"
 
     requests = len(api.requests)

@@ -1,17 +1,16 @@
-"""The tools that `warmloop tools` looks at: from the one source that the flags name, and as they are now."""
+"""The tools that `warmloop tools` looks at: from the one source that the flags name, and never from a cache."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import anyio
 from cyclopts import Parameter
 
 from warmloop.cli.exits import Exit
-from warmloop.cli.options import load
+from warmloop.cli.options import Files, Reference, Rules, load
 from warmloop.cli.terminal import console
 from warmloop.conversation.errors import ConfigError
 from warmloop.policies.permissions import Permissions, read_rules
@@ -24,13 +23,13 @@ if TYPE_CHECKING:
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class SourceFlags:
-    mcp_config: Annotated[tuple[Path, ...], Parameter(metavar="FILE")] = ()
+    mcp_config: Files = ()
     """A file of MCP servers, such as .mcp.json, which are started to list their tools. May be repeated."""
-    agent: Annotated[str | None, Parameter(metavar="MODULE:NAME")] = None
+    agent: Reference = None
     """An Agent, a Catalog or a list of tools."""
-    catalog: Annotated[tuple[Path, ...], Parameter(metavar="FILE")] = ()
+    catalog: Files = ()
     """JSON Lines, gzipped or not, of server, name, description and input_schema. May be repeated."""
-    deny: Annotated[tuple[str, ...], Parameter(metavar="RULE")] = ()
+    deny: Rules = ()
     """Leave these tools out. May be repeated."""
 
 

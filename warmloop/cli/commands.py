@@ -5,8 +5,10 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from warmloop.cli.options import AgentFlags
+from warmloop.cli.options import AgentFlags, Reference
 from warmloop.cli.signals import run_until_stopped
+from warmloop.cli.startup import importing
+from warmloop.conversation.errors import ConfigError
 
 File = Annotated[Path | None, Parameter(metavar="FILE")]
 CallIds = Annotated[tuple[str, ...], Parameter(metavar="ID", show_default=False)]
@@ -25,7 +27,8 @@ def demo(
         model: The model whose prices are emulated, or that --live calls.
         report: Where to write an HTML report of the run.
     """
-    from warmloop.cli.demo.show import emulated, on_a_real_model
+    with importing():
+        from warmloop.cli.demo.show import emulated, on_a_real_model
 
     return run_until_stopped((on_a_real_model if live else emulated)(model, report))
 
@@ -53,10 +56,13 @@ def run(
         approve: Let this waiting call of a saved conversation run.
         refuse: Refuse this waiting call of a saved conversation.
     """
-    from warmloop.cli.run import read_prompt, run_task
+    with importing():
+        from warmloop.cli.run import read_prompt, run_task
 
-    text = read_prompt(prompt, add_stdin=stdin, may_resume=conversation is not None)
     approvals = dict.fromkeys(approve, True) | dict.fromkeys(refuse, False)
+    if approvals and (conversation is None or prompt is not None or stdin):
+        raise ConfigError("--approve and --refuse need --conversation FILE, and no prompt")
+    text = None if approvals else read_prompt(prompt, add_stdin=stdin, may_resume=conversation is not None)
     return run_until_stopped(run_task(flags, text, conversation, approvals, as_json=json, verbose=verbose))
 
 
@@ -66,14 +72,15 @@ async def chat(*, conversation: File = None, flags: AgentFlags = AgentFlags()) -
     Args:
         conversation: Keep the conversation in this file, and go on from what it holds.
     """
-    from warmloop.cli.chat import talk
+    with importing():
+        from warmloop.cli.chat import talk
 
     await talk(flags, conversation)
 
 
 async def emulate(
     *,
-    script: Annotated[str | None, Parameter(metavar="MODULE:NAME")] = None,
+    script: Reference = None,
     host: str = "127.0.0.1",
     port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))] = 8787,
     thinking: bool = False,

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 from rich.table import Column, Table
 
-from warmloop.cli.options import AgentFlags, build_agent
+from warmloop.cli.options import AgentFlags, Reference, build_agent
+from warmloop.cli.startup import importing
 from warmloop.cli.terminal import console, one_line, plain
 from warmloop.conversation.errors import ConfigError
+from warmloop.telemetry.legible import dollars
 
 if TYPE_CHECKING:
     from warmloop.runtime.checkup import Checkup
@@ -23,7 +25,7 @@ async def doctor(
     *,
     model: str | None = None,
     real_model: str | None = None,
-    agent: Annotated[str | None, Parameter(metavar="MODULE:NAME")] = None,
+    agent: Reference = None,
     timeout: float = 60.0,
     as_json: Annotated[bool, Parameter(name="--json")] = False,
 ) -> None:
@@ -36,7 +38,8 @@ async def doctor(
         timeout: Seconds to wait for each answer.
         as_json: Print one JSON object.
     """
-    from warmloop.runtime.checkup import check_up
+    with importing():
+        from warmloop.runtime.checkup import check_up
 
     if not timeout > 0:
         raise ConfigError(f"--timeout must be above zero, not {timeout:g}")
@@ -59,7 +62,7 @@ def _table(checkup: Checkup) -> Table:
     tokens = checkup.usage.total_input_tokens
     table.add_row(
         "cost of this check",
-        "unknown" if checkup.cost is None else f"${checkup.cost:.4f}",
+        dollars(checkup.cost),
         f"{checkup.billed_requests} billed requests" + ("" if tokens is None else f", {tokens:,} input tokens"),
     )
     return table

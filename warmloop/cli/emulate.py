@@ -11,6 +11,7 @@ import anyio
 from warmloop.cli.options import load
 from warmloop.cli.terminal import say
 from warmloop.conversation.errors import ConfigError
+from warmloop.telemetry.legible import dollars
 from warmloop.testing import Clock, Emulator, Fault, Say, Script, Step, Turn, Use
 
 
@@ -38,7 +39,7 @@ async def serve(
             await anyio.sleep_forever()
         finally:
             refused = sum(request.refused for request in api.requests)
-            say(f"Requests: {len(api.requests):,}. Refused: {refused:,}. Emulated cost: ${api.cost:.4f}.")
+            say(f"Requests: {len(api.requests):,}. Refused: {refused:,}. Emulated cost: {dollars(api.cost)}.")
 
 
 def obey(turn: Turn) -> Step:

@@ -1,14 +1,13 @@
-"""`warmloop mcp`. Its stdout belongs to the client, and it never starts itself."""
+"""`warmloop mcp`. Its stdout belongs to the client. A config that lists the proxy itself is an error, not a loop."""
 
 import os
 import signal
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
 
 import anyio
-from cyclopts import Parameter
 
+from warmloop.cli.options import Files, Rules
 from warmloop.cli.terminal import say
 from warmloop.conversation.encoding import digest
 from warmloop.conversation.errors import ConfigError
@@ -19,9 +18,9 @@ _SERVED_ABOVE = "WARMLOOP_MCP_ANCESTORS"
 
 def mcp(
     *,
-    mcp_config: Annotated[tuple[Path, ...], Parameter(metavar="FILE")],
-    allow: Annotated[tuple[str, ...], Parameter(metavar="RULE")] = (),
-    deny: Annotated[tuple[str, ...], Parameter(metavar="RULE")] = (),
+    mcp_config: Files,
+    allow: Rules = (),
+    deny: Rules = (),
     list_found: bool = False,
     semantic: bool = False,
 ) -> None:
@@ -54,7 +53,7 @@ def mcp(
 
 
 def _lineage(configs: tuple[Path, ...]) -> dict[str, str]:
-    """A variable for the servers that we start, by which one that is this very command knows to stop."""
+    """Tell our servers which configs the proxies above them serve. A proxy that finds its own among those stops."""
     above, own = os.environ.get(_SERVED_ABOVE, "").split(), digest([str(path.resolve()) for path in configs])
     if own in above:
         raise ConfigError(f"{configs[0]} lists the proxy that serves it; move the other servers to a file of their own")

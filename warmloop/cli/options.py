@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from cyclopts import Parameter
 
@@ -19,27 +19,24 @@ from warmloop.conversation.errors import ConfigError, WarmloopError
 if TYPE_CHECKING:
     from warmloop.runtime.agent import Agent
 
+Reference: TypeAlias = Annotated[str | None, Parameter(metavar="MODULE:NAME")]
+Files: TypeAlias = Annotated[tuple[Path, ...], Parameter(metavar="FILE", show_default=False)]
+Rules: TypeAlias = Annotated[tuple[str, ...], Parameter(metavar="RULE", show_default=False)]
+
+_NOT_SETTINGS = ("agent", "mcp_config", "allow", "deny")
+
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class ToolFlags:
-    """For commands that need tools but no model."""
-
-    agent: Annotated[str | None, Parameter(metavar="MODULE:NAME")] = None
+class AgentFlags:
+    agent: Reference = None
     """An Agent of your own, which the other flags then change."""
-    mcp_config: Annotated[tuple[Path, ...], Parameter(metavar="FILE", show_default=False)] = ()
+    mcp_config: Files = ()
     """A file of MCP servers, such as .mcp.json. May be repeated."""
-    allow: Annotated[tuple[str, ...], Parameter(metavar="RULE", show_default=False)] = ()
+    allow: Rules = ()
     """Run these tools without asking, as in `'mcp__git__*'`. May be repeated."""
-    deny: Annotated[tuple[str, ...], Parameter(metavar="RULE", show_default=False)] = ()
+    deny: Rules = ()
     """Neither find nor run these tools. May be repeated."""
-
-
-@Parameter(name="*")
-@dataclass(frozen=True, kw_only=True)
-class AgentFlags(ToolFlags):
-    """For commands that call a model."""
-
     model: str | None = None
     """A model's id, or your gateway's name for it."""
     real_model: str | None = None
@@ -64,22 +61,15 @@ class AgentFlags(ToolFlags):
     """How often a request is sent again after a passing fault."""
 
 
-def agent_with_tools(flags: ToolFlags, **settings: Any) -> Agent[Any]:
-    """The agent that the flags name, or an empty one, with their servers and rules added. It needs no key."""
-    return _extend(_base(flags), flags, settings)
-
-
 def build_agent(flags: AgentFlags) -> Agent[Any]:
     """The agent that the flags describe. Unless it has a client of its own, the environment gives it one."""
     from warmloop.cli.clients import client_from_environment, tool_search_from_environment
 
-    settings = {
-        name: value for name, value in vars(flags).items() if value is not None and name not in vars(ToolFlags())
-    }
+    settings = {name: value for name, value in vars(flags).items() if value is not None and name not in _NOT_SETTINGS}
     searching, notice = tool_search_from_environment()
     if flags.delivery is None:
         settings |= searching
-    agent = agent_with_tools(flags, **settings)
+    agent = _extend(_base(flags), flags, settings)
     if agent.client is None:
         agent = replace(agent, client=client_from_environment())
     if notice:
@@ -112,7 +102,7 @@ def _describe(error: Exception) -> str:
     return f"{cause} ({lines[-1].filename}, line {lines[-1].lineno})" if lines else cause
 
 
-def _base(flags: ToolFlags) -> Agent[Any]:
+def _base(flags: AgentFlags) -> Agent[Any]:
     from warmloop.runtime.agent import Agent
 
     if flags.agent is None:
@@ -123,7 +113,7 @@ def _base(flags: ToolFlags) -> Agent[Any]:
     return agent
 
 
-def _extend(agent: Agent[Any], flags: ToolFlags, settings: dict[str, Any]) -> Agent[Any]:
+def _extend(agent: Agent[Any], flags: AgentFlags, settings: dict[str, Any]) -> Agent[Any]:
     from warmloop.tools.catalog import Catalog
     from warmloop.tools.mcp import mcp_servers
 

@@ -59,7 +59,7 @@ def report(
 
 
 def _conversations(paths: Sequence[Path], database: str | None) -> Iterator[Conversation]:
-    # Before Python 3.14, `Path.is_dir` raises for some names where this says no.
+    # Before Python 3.14, `Path.is_dir` raises for some names that `isdir` just answers with no.
     named = {realpath(path): path for path in paths if not isdir(path)}  # noqa: PTH112
     files = (file for path in filter(isdir, paths) for file in sorted(path.rglob("*")))
     within = {realpath(file): file for file in files if file.suffix in _SUFFIXES}

@@ -10,6 +10,7 @@ from cyclopts import Parameter
 
 from warmloop.cli.options import AgentFlags, build_agent, load
 from warmloop.cli.signals import cancelled_by
+from warmloop.cli.startup import importing
 from warmloop.conversation.errors import ConfigError
 
 
@@ -38,9 +39,10 @@ async def serve(
         max_body_bytes: Refuse larger requests. By default, 8 MiB.
         drain_seconds: How long runs get to end after SIGTERM, before they are left to others. By default, 20.
     """
-    from warmloop.telemetry.logs import get_logger
-    from warmloop.worker import Worker
-    from warmloop.worker.server import serving
+    with importing():
+        from warmloop.telemetry.logs import get_logger
+        from warmloop.worker.server import serving
+        from warmloop.worker.service import Worker
 
     if target and flags.agent:
         raise ConfigError("name the agent once: as MODULE:NAME or with --agent")

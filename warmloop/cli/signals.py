@@ -1,4 +1,4 @@
-"""A signal cancels the work and never cuts it short, so servers are stopped and the conversation is saved."""
+"""A signal cancels the work instead of killing it, so servers are stopped and the conversation is saved."""
 
 import asyncio
 import math
@@ -44,7 +44,6 @@ def cancelled_by(*signals: signal.Signals) -> Iterator[list[int]]:
 
 def run_until_stopped(command: Awaitable[T]) -> T | int:
     """Return what the command returns, or the exit code for the signal that cancelled it."""
-
     signals = [signal.SIGINT, signal.SIGTERM]
     if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under `nohup`
         signals.append(signal.SIGHUP)
