@@ -40,7 +40,7 @@ T = TypeVar("T")
 
 _EVENT_BATCH_SECONDS = 0.03
 _RETRY_SECONDS = 0.5
-_STALLS_IN_COMPANY = 2
+_STALLS_BEFORE_QUARANTINE = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Workshop:
     runs: Runs
     watch: Watch
     quarantine: anyio.Lock = field(default_factory=anyio.Lock)
-    """Runs that were there at several crashes go one at a time, so that only the one to blame is failed."""
+    """Runs that were under way at several crashes go one at a time, so that only the one to blame is failed."""
 
 
 class Attempt:
@@ -70,10 +70,11 @@ class Attempt:
         self._events: list[StoredEvent] = []
         self._has_events = anyio.Event()
         self._writing = anyio.Lock(fast_acquire=True)
-        self._settled = anyio.Event()
-        """The run has shown that it can get further, and needs no quarantine."""
+        self._has_advanced = anyio.Event()
+        """A tool has succeeded since the run's last crash, which ends its quarantine."""
 
     def hand_over(self) -> None:
+        """Interrupt the run, and queue it again for another worker."""
         self._is_leaving = True
         self._stop("shutdown")
 
@@ -96,14 +97,15 @@ class Attempt:
             raise asyncio.CancelledError from None
 
     async def _claim_and_run(self) -> Ending | None:
-        run, progress = await self._write(journal.claim, self._job, _STALLS_IN_COMPANY)
+        run, progress = await self._write(journal.claim, self._job, _STALLS_BEFORE_QUARANTINE)
         async with AsyncExitStack() as stack:
             if run and run.status == "queued" and not progress:
                 await (await stack.enter_async_context(background_tasks())).start(self._hold_quarantine)
                 run, progress = await self._write(journal.claim, self._job, math.inf)
             if run and progress:
                 return await self._run(run, progress)
-        # The run was under way, so its last attempt died: unless this worker was frozen, and that is its successor.
+        # The run is under way already. If the job is still ours, its last attempt died. If not, this worker was
+        # frozen, and another has taken the run over.
         if run is not None and await self._persist(lambda: self._shop.runs.engine.owns(self._job)):
             await self._write(self._shop.runs.requeue, self._job, has_crashed=True)
         return None
@@ -111,7 +113,7 @@ class Attempt:
     async def _hold_quarantine(self, task_status: TaskStatus[None]) -> None:
         async with self._shop.quarantine:
             task_status.started()
-            await self._settled.wait()
+            await self._has_advanced.wait()
 
     async def _run(self, run: Row, progress: Progress) -> Ending:
         self._progress = progress
@@ -171,7 +173,7 @@ class Attempt:
                     del self._events[: len(events)]
                     self._shop.watch.ring(before.run)
                     if not self._progress.stalls:
-                        self._settled.set()
+                        self._has_advanced.set()
 
     def _notice(self, run: Sighting | None) -> None:
         if run is None or run.job != self._job:

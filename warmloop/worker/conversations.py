@@ -59,7 +59,7 @@ def stored_conversations(url: str) -> Iterator[Conversation]:
 
 
 def stored_log(connection: sa.Connection, log_id: str) -> tuple[str, Sequence[str]] | None:
-    """The arguments of `Conversation.from_json`, which is too slow to call within a transaction."""
+    """A log as the arguments of `Conversation.from_json`. Parsing is too slow to do within a transaction."""
     lines = connection.scalars(_ENTRIES, {"id": log_id}).all()
     head = connection.scalar(_HEAD, {"id": log_id})
     return None if head is None else (head, lines)

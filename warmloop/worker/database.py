@@ -136,7 +136,8 @@ def _parse(text: str) -> sa.URL:
 def _connect_sqlite(file: Path) -> sqlite3.Connection:
     # Each length of an IN list is a statement of its own, so the default cache would go on filling for hours.
     connection = sqlite3.connect(file, timeout=_PATIENCE_SECONDS, check_same_thread=False, cached_statements=24)
-    connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
+    # A connection drops its cached pages whenever another writes, so 256 KiB of them serve as well as the default 2 MB.
+    connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON; PRAGMA cache_size = -256")
     return connection
 
 

@@ -43,6 +43,7 @@ class Progress:
     cost: float | None
     seconds: float
     stalls: int
+    """Crashes since a tool last succeeded."""
 
     def after(self, new_entries: Sequence[Entry], event_count: int, seconds: float) -> Self:
         usage, cost = self.usage, self.cost
@@ -62,7 +63,7 @@ class Progress:
 
 
 def claim(connection: sa.Connection, job: str, max_stalls: float) -> tuple[Row | None, Progress | None]:
-    """The job's run as it was found, and its progress if an attempt has now begun."""
+    """Begin an attempt. Returns the run's row from before, and no progress if it isn't queued or has stalled more."""
     run = connection.execute(_FIND, {"of_job": job}).first()
     if run is None or run.status != "queued" or run.stalls > max_stalls:
         return run, None

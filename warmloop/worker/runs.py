@@ -155,7 +155,7 @@ def delete_conversation(connection: sa.Connection, principal: Principal, name: s
 
 
 def expire_events(connection: sa.Connection) -> int:
-    """Leave some old runs with only their last event, and return how many."""
+    """Delete all but the last event of a batch of old runs. Returns how many runs that was."""
     due = sa.select(runs.c.id).where(runs.c.events_expire_at < sa.select(Now()).scalar_subquery())
     expired = connection.scalars(due.limit(200).with_for_update(skip_locked=True)).all()
     if expired:
@@ -175,7 +175,7 @@ def _open_conversation(connection: sa.Connection, principal: Principal, name: st
 
 
 def _locked(connection: sa.Connection, *which: sa.ColumnElement[bool]) -> Row | None:
-    """The run as it is once its conversation is locked, which takes a second look."""
+    """Lock a run's conversation, and then read the run, which may have changed during the wait."""
     query = reading.RUN.where(*which)
     if connection.dialect.name == "postgresql":
         connection.execute(query.with_for_update(of=conversations))

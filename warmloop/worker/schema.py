@@ -61,10 +61,10 @@ runs = _table(
     sa.Column("last_event", sa.Integer, nullable=False, default=0),
     sa.Column("usage", sa.Text, nullable=False),
     sa.Column("cost", sa.Double),
-    sa.Column("seconds", sa.Double, nullable=False, default=0.0),  # that its attempts ran, each up to its last write
+    sa.Column("seconds", sa.Double, nullable=False, default=0.0),  # of all attempts, each up to its last write
     sa.Column("ending", sa.Text, nullable=False, default="{}"),
     sa.Column("created_at", sa.Double, nullable=False),
-    sa.Column("waiting_since", sa.Double),  # set while only workers stand between the run and its end
+    sa.Column("waiting_since", sa.Double),  # unset while it awaits approval or an earlier run, and once it has ended
     sa.Column("events_expire_at", sa.Double),
     sa.Column("input", sa.Text),  # the prompt or the approvals, until the log has them
     sa.UniqueConstraint("conversation", "position"),

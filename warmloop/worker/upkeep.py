@@ -1,6 +1,6 @@
 """What every worker does besides its runs: it shows that it lives, takes over from the dead, and prunes.
 
-To take a live worker for dead costs only the steps that it has in flight, since its later writes are refused.
+Mistaking a live worker for dead costs only the steps that it has in flight, since its later writes are refused.
 """
 
 import math
@@ -33,7 +33,7 @@ GAUGES = {
 
 class Upkeep:
     _latest: Backlog | None = None
-    """Of the process, since a gauge can't be unregistered."""
+    """Kept on the class: a gauge can't be unregistered, so the first worker's must report for any later one."""
 
     def __init__(self, database: Database, runs: Runs) -> None:
         self._database, self._runs, self._engine = database, runs, runs.engine
@@ -86,7 +86,8 @@ class Upkeep:
         now = anyio.current_time()
         if self._is_cut_off or now < self._judges_from or not self._engine.is_taking_jobs:
             return
-        # The census finds a worker that was struck off while frozen, then took a job, and died before its next beat.
+        # Look now and then even if no heartbeat has lapsed. A worker that was struck off while frozen can take a job
+        # and die before its next beat, which leaves no row to lapse.
         if now >= self._next_census or await self._database.read(_has_lapsed_worker):
             busy = await self._engine.busy_workers()
             self._next_census = -math.inf

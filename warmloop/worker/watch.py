@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import anyio
 import sqlalchemy as sa
@@ -11,8 +11,6 @@ import sqlalchemy as sa
 from warmloop.worker.conversations import EVENT_PAGE, events_after
 from warmloop.worker.database import Database, UnavailableError
 from warmloop.worker.schema import runs
-
-T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 15.0
 _POLL_SECONDS = 0.1
@@ -37,6 +35,7 @@ class Watch:
         self._is_closed = False
 
     def over(self, run_id: str, watcher: Watcher) -> AbstractContextManager[None]:
+        """Call the watcher at each poll, for the length of the block."""
         return _listed(self._watchers, run_id, watcher)
 
     async def follow(self, run_id: str, after: int) -> AsyncIterator[str]:
@@ -66,7 +65,7 @@ class Watch:
                     yield ": keep-alive\n\n"
 
     def ring(self, run_id: str) -> None:
-        """Tell of what this worker has just written, ahead of the next poll."""
+        """Wake a run's streams for what this worker has just written, ahead of the next poll."""
         for reader in self._readers.get(run_id, ()):
             reader(None)
 
@@ -90,7 +89,7 @@ class Watch:
 
 
 @contextmanager
-def _listed(by_run: dict[str, set[T]], run_id: str, member: T) -> Iterator[None]:
+def _listed(by_run: dict[str, set[Watcher]], run_id: str, member: Watcher) -> Iterator[None]:
     members = by_run.setdefault(run_id, set())
     members.add(member)
     try:
