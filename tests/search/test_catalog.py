@@ -1,3 +1,4 @@
+import gc
 import logging
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 
 from warmloop.conversation.errors import ConfigError
 from warmloop.tools.catalog import Catalog
+from warmloop.tools.search.lexicon import Lexicon
 from warmloop.tools.tool import Tool
 
 
@@ -129,11 +131,48 @@ def test_a_tool_is_read_once_and_only_when_search_needs_it():
     catalog = Catalog([tool])
     catalog.replace("noisy", [])
     assert not reads
-    for number in range(3):
-        catalog.replace("noisy", [listed("noisy", f"tool{number}")])
-        assert catalog.search("refunds") == [tool]
+    for number, each in enumerate([catalog.fork(), catalog, catalog]):
+        each.replace("noisy", [listed("noisy", f"tool{number}")])
+        assert each.search("refunds") == [tool]
     assert len(reads) == 1
     assert "wire" not in vars(tool)
+
+
+def test_scores_do_not_depend_on_tools_that_are_gone():
+    tools = [own("send_mail", "Send a message."), own("workspace")]
+    catalog = Catalog(tools)
+    for number in range(10):
+        catalog.replace("noisy", [listed("noisy", f"work{letter}{'x' * number}") for letter in "abcdefghijklmnopqr"])
+        catalog.wait()
+        catalog.replace("noisy", [])
+        assert catalog.rank("send work") == Catalog(tools).rank("send work")
+    assert set(catalog.search("send work")) == set(tools)
+
+
+def test_the_terms_of_tools_that_are_gone_do_not_pile_up():
+    lexicon = Lexicon()
+    sizes = [len(lexicon.read([own("job", str(number))])[1]) for number in range(100)]
+    assert max(sizes) < 10
+
+
+def test_indexing_again_leaves_the_garbage_collector_nothing_for_each_tool():
+    catalog = Catalog([own(f"job_{number}", "Run a job.", "jobs") for number in range(2_000)])
+    catalog.wait()
+    catalog.replace("noisy", [])
+    collections = []
+    gc.collect()
+    gc.callbacks.append(lambda phase, _: collections.append(phase == "start"))
+    try:
+        catalog.wait()
+    finally:
+        gc.callbacks.pop()
+    assert sum(collections) <= 1
+
+
+@pytest.mark.parametrize("size", range(253, 258))
+def test_the_last_tool_and_term_are_found_where_their_numbers_outgrow_a_byte(size):
+    tools = [own(str(number)) for number in range(size)]
+    assert Catalog(tools).search(f"the {size - 1}") == [tools[-1]]
 
 
 def test_threads_each_see_their_own_replacements():
@@ -156,9 +195,9 @@ def test_indexing_writes_nothing_into_the_hosts_log(caplog):
     assert not caplog.records
 
 
-def test_making_a_catalog_loads_no_numeric_library():
+def test_a_library_is_loaded_only_when_it_is_needed():
     script = (
-        "import sys; from warmloop.tools.catalog import Catalog, Tool; Catalog([Tool('a', '', {}, str)]);"
-        "sys.exit('numpy' in sys.modules)"
+        "import sys; from warmloop import Catalog, Tool; catalog = Catalog([Tool('a', '', {}, str)]);"
+        "assert 'numpy' not in sys.modules; catalog.search('a'); assert not {'re2', 'sqlite3'} & {*sys.modules}"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -6,6 +6,7 @@ import copy
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import chain
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
@@ -19,6 +20,7 @@ from warmloop.tools.tool import Tool
 
 if TYPE_CHECKING:
     from warmloop.tools.search.index import Index
+    from warmloop.tools.search.lexicon import Lexicon
 
 log = get_logger(__name__)
 
@@ -68,6 +70,7 @@ class Catalog:
         self.directory: Mapping[str, str | None] = MappingProxyType(dict(sorted(directory.items())))
         """What each configured server is for. It goes into the prefix, so `replace` never changes it."""
         self._ranker = ranker
+        self._lexicon = cache(_new_lexicon)  # made at the first search, by this catalog or a fork
         self._own_by_name: dict[str, Tool] = {}
         self._listed_by_name: dict[str, Tool] = {}
         self._own = self._admit(sorted(given, key=lambda tool: tool.third_party), self._own_by_name)
@@ -189,8 +192,14 @@ class Catalog:
                     server: f"{self.directory.get(server) or ''} {contents.instructions.get(server, '')}"
                     for server in (*self.directory, *contents.instructions)
                 }
-                contents.index = Index(tools, about, self._embeddings, self._ranker)
+                contents.index = Index(tools, about, self._lexicon(), self._embeddings, self._ranker)
             return contents.index
+
+
+def _new_lexicon() -> Lexicon:
+    from warmloop.tools.search.lexicon import Lexicon  # it imports bm25s, and so numpy
+
+    return Lexicon()
 
 
 def _sort_out(items: Iterable[object]) -> tuple[list[Tool], tuple[ToolServer, ...]]:

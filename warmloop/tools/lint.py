@@ -7,7 +7,6 @@ from functools import partial
 from math import ceil
 from typing import Literal, TypeAlias
 
-from warmloop.conversation.encoding import estimate_tokens
 from warmloop.tools.search import fields
 from warmloop.tools.search.query import actions
 from warmloop.tools.search.terms import terms
@@ -32,7 +31,7 @@ class Finding:
 
 def tokens(tool: Tool) -> int | None:
     """An estimate of what a tool costs once it is loaded, unless it can't be."""
-    return None if tool.flaw else estimate_tokens(tool.wire.definition)
+    return None if tool.flaw else tool.wire.tokens
 
 
 def findings(tool: Tool) -> Iterator[Finding]:

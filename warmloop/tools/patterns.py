@@ -1,11 +1,9 @@
-"""A schema's regular expressions run only on RE2, so that no pattern takes more than linear time."""
+"""Regular expressions from schemas and models run only on RE2, so that no pattern takes more than linear time."""
 
 import re
+from collections.abc import Callable
 from functools import lru_cache
 from re import _parser  # type: ignore[attr-defined]
-from typing import Any
-
-import re2
 
 # Look-behind and named groups differ between dialects; the doubled signs are set operators in some.
 _DIALECT = re.compile(r"\(\?P?<|\[\[|--|&&|~~|\|\|")
@@ -23,20 +21,30 @@ def is_portable(pattern: str) -> bool:
     return True
 
 
+def matcher(pattern: str, **settings: object) -> Callable[[str], bool]:
+    """A test of whether the pattern occurs in a text, given RE2's options. Raises `ValueError` if RE2 refuses it."""
+    import re2  # most programs never meet a pattern
+
+    options = re2.Options()
+    for name, value in {"log_errors": False, "never_capture": True, **settings}.items():
+        setattr(options, name, value)
+    try:
+        compiled = re2.compile(pattern.encode(errors="replace"), options)
+    except re2.error as error:
+        raise ValueError(error.args[0].decode(errors="replace")) from None
+    return lambda text: compiled.search(text.encode(errors="replace")) is not None
+
+
 def matches(pattern: str, text: str) -> bool | None:
-    """Whether the pattern occurs in the text, or None if RE2 can't run it (look-around, back-references)."""
-    compiled = _compile(pattern)
-    return None if compiled is None else compiled.search(text.encode(errors="replace")) is not None
+    """Whether a schema's pattern occurs in the text, or None if RE2 can't run it (look-around, back-references)."""
+    test = _schema_matcher(pattern)
+    return None if test is None else test(text)
 
 
 @lru_cache(maxsize=256)
-def _compile(pattern: str) -> Any:
-    options = re2.Options()
-    options.log_errors = False
-    options.never_capture = True
-    options.max_mem = 1 << 20
+def _schema_matcher(pattern: str) -> Callable[[str], bool] | None:
     spelled = _ESCAPE.sub(lambda m: rf"\x{{{m[1] or m[2]}}}" if m[1] or m[2] else m[0], pattern)
     try:
-        return re2.compile(spelled.encode(), options)
-    except re2.error:
+        return matcher(spelled, max_mem=1 << 20)
+    except ValueError:
         return None

@@ -70,10 +70,17 @@ class Tool:
     """For the API's programmatic tool calling, such as `["direct", "code_execution_20260120"]`."""
     third_party: bool = False
     """It came from an MCP server, not from the application, and so needs an allow rule."""
+    id: str = field(init=False, repr=False)
+    """The real name, which permission rules, hooks, events and traces use."""
+    wire_name: str = field(init=False, repr=False)
+    """The id, or a stable alias where the API would refuse it."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
             raise ConfigError(f"A tool's name must be a string that is not blank, not {self.name!r}")
+        # Every tool needs these two, and a `cached_property` would give each a dict of nearly a kilobyte.
+        object.__setattr__(self, "id", f"mcp__{self.server}__{self.name}" if self.server else self.name)
+        object.__setattr__(self, "wire_name", wire_name(self.id))
         if mistake := self._mistake():
             raise ConfigError(f"Tool {self.name!r}: {mistake}")
 
@@ -89,18 +96,10 @@ class Tool:
             return "needs_approval must be a bool or a plain function, not an async one"
         if isinstance(self.input_examples, str | dict):
             return "its input_examples must be a list of argument objects"
+        if isinstance(self.allowed_callers, str):
+            return "its allowed_callers must be a list of names"
         # Without examples the schema is read on first use, so that a large catalog costs little to define.
         return self.flaw if self.input_examples else None
-
-    @cached_property
-    def id(self) -> str:
-        """The real name, which permission rules, hooks, events and traces use."""
-        return f"mcp__{self.server}__{self.name}" if self.server else self.name
-
-    @cached_property
-    def wire_name(self) -> str:
-        """The id, or a stable alias where the API would refuse it."""
-        return wire_name(self.id)
 
     @cached_property
     def wire(self) -> WireTool:

@@ -5,8 +5,9 @@ It depends on the definition alone, so the same tool gives the same bytes in eve
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
 
-from warmloop.conversation.encoding import Json
+from warmloop.conversation.encoding import Json, estimate_tokens
 from warmloop.tools.arguments import InvalidArgumentsError, Problem, describe_problems, find_problems
 from warmloop.tools.repair import repair
 from warmloop.tools.root import fit_root, hashed_alias
@@ -45,6 +46,11 @@ class WireTool:
         if input_examples:
             examples = bounded_copy(list(input_examples), "its list of input examples")
             self.definition["input_examples"] = [self._example(*each) for each in enumerate(examples)]
+
+    @cached_property
+    def tokens(self) -> int:
+        """An estimate of what the definition costs once it is loaded."""
+        return estimate_tokens(self.definition)
 
     def check(self, arguments: object) -> Json:
         """What the model sent, under the original keys. Raises `InvalidArgumentsError` if it doesn't fit."""

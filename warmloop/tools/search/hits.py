@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from warmloop.conversation.encoding import estimate_tokens
 from warmloop.tools.tool import Tool
 
 # Below this share of the best score, a schema's tokens cost more than the searches that it saves.
@@ -36,7 +35,7 @@ def worth_showing(hits: Sequence[Hit]) -> list[Hit]:
     shown: list[Hit] = []
     room = TOKENS_PER_NEED
     for hit in worth_naming(hits):
-        size = 0 if hit.tool.flaw else estimate_tokens(hit.tool.wire.definition)
+        size = 0 if hit.tool.flaw else hit.tool.wire.tokens
         if hit.exact or not shown or size <= room:
             shown.append(hit)
             room -= size

@@ -9,6 +9,7 @@ from warmloop.conversation.errors import ConfigError
 from warmloop.tools.search.embeddings import Embeddings
 from warmloop.tools.search.hits import Hit
 from warmloop.tools.search.keywords import Keywords, Scores
+from warmloop.tools.search.lexicon import Lexicon
 from warmloop.tools.search.meaning import Meaning
 from warmloop.tools.search.names import Names, without_names
 from warmloop.tools.search.pattern import pattern_scores
@@ -29,6 +30,7 @@ class Index:
         self,
         tools: Sequence[Tool],
         about: Mapping[str, str],
+        lexicon: Lexicon,
         embeddings: Embeddings | None,
         ranker: Ranker | None,
     ) -> None:
@@ -36,7 +38,7 @@ class Index:
         self._ranker = ranker
         self._numbers = {name: i for i, name in enumerate(dict.fromkeys(tool.server for tool in tools))}
         self._servers = np.array([self._numbers[tool.server] for tool in tools], np.intp)
-        self._keywords = Keywords(tools, self._servers, [about.get(name or "", "") for name in self._numbers])
+        self._keywords = Keywords(tools, lexicon, self._servers, [about.get(name or "", "") for name in self._numbers])
         self._names = Names(tools)
         self._meaning = Meaning(tools, self._servers, embeddings) if embeddings else None
 
@@ -81,13 +83,13 @@ class Index:
                 raise ConfigError(f"The ranker must return one score for each of the {len(self._tools)} tools.")
             return scores, lambda row: True
 
-        parsed = parse(query, self._keywords.vocabulary)
+        parsed = parse(query, self._keywords.completions)
         scores = self._keywords.scores(parsed)
         close = np.zeros(len(scores), np.bool_)
         if self._meaning:
             scores, close = self._meaning.blend(query, scores)
         if need != query:
-            parsed = parse(need, self._keywords.vocabulary)
+            parsed = parse(need, self._keywords.completions)
         return (
             scores,
             lambda row: bool(parsed.topics) and (close[row] or self._keywords.convincing(parsed, row)),

@@ -1,18 +1,21 @@
-"""Field-weighted BM25. A tool is tokenised once, however often the catalog around it changes."""
+"""Field-weighted BM25 over a fixed list of tools.
 
-from array import array
+It keeps arrays, and no Python container for each tool. Making thousands of those at each change of the catalog
+would set off a full garbage collection, which stops every thread.
+"""
+
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
-from weakref import WeakKeyDictionary
+from itertools import chain, compress
 
 import bm25s
 import numpy as np
 from numpy.typing import NDArray
 
 from warmloop.tools.search import fields
-from warmloop.tools.search.query import Query
+from warmloop.tools.search.lexicon import Document, Lexicon, numbering, pack, unpack
+from warmloop.tools.search.query import Query, completions
 from warmloop.tools.search.terms import terms
 from warmloop.tools.tool import Tool
 
@@ -22,87 +25,99 @@ NAME_BONUS = 0.3  # for a tool whose whole name is in the query
 SERVER_BONUS = 0.2  # for the tools of the server that has the best match
 ABOUT_WEIGHT = 0.5  # of a match in a server's description or instructions
 RARE = 0.02  # the share of tools that a term can be in and still single one out
+PADDING = pack([0])  # starts each document, since bm25s divides by their mean length
 
 
-@dataclass(frozen=True, slots=True)
-class _Document:
-    name: tuple[str, ...]
-    server: tuple[str, ...]
-    description: tuple[str, ...]
-    arguments: tuple[str, ...]
+@dataclass(frozen=True)
+class _Weighted:
+    """Documents as bm25s reads them, made one at a time, since together they would double the index's memory."""
 
-    def weighted(self) -> tuple[str, ...]:
-        """BM25 knows no fields, but repeating a field's terms weights it just as BM25F would."""
-        return self.name * 8 + self.server * 4 + self.description * 2 + self.arguments
+    documents: Sequence[Document]
 
+    def __len__(self) -> int:
+        return len(self.documents)
 
-_documents: WeakKeyDictionary[Tool, _Document] = WeakKeyDictionary()
-
-
-def _document(tool: Tool) -> _Document:
-    if (document := _documents.get(tool)) is None:
-        document = _documents[tool] = _Document(
-            terms(tool.name[: fields.MAX_CHARS]),
-            terms(tool.server or ""),
-            terms(fields.description(tool)),
-            # A schema repeats its words for each field, which makes it no more about them.
-            tuple(dict.fromkeys(terms(fields.arguments(tool)))),
-        )
-    return document
+    def __iter__(self) -> Iterator[Sequence[int]]:
+        # BM25 knows no fields, but repeating a field's terms weights it just as BM25F would.
+        for name, server, description, arguments in self.documents:
+            yield unpack(PADDING + name * 8 + server * 4 + description * 2 + arguments)
 
 
 class _BM25:
     """bm25s, with a weight for each term of a query."""
 
-    def __init__(self, documents: Iterable[Sequence[str]], k1: float, b: float) -> None:
-        ids: defaultdict[str, int] = defaultdict(count().__next__)
-        # The empty term pads each document, since bm25s divides by their mean length.
-        corpus = [array("I", [ids[""], *map(ids.__getitem__, document)]) for document in documents]
-        self.ids = dict(ids)
-        self._size = len(corpus)
-        self._index = bm25s.BM25(k1=k1, b=b)
+    def __init__(
+        self, documents: _Weighted | Sequence[Sequence[int]], numbers: Mapping[str, int], k1: float, b: float
+    ) -> None:
+        self.numbers = numbers
+        self._size = len(documents)
+        self._index = bm25s.BM25(k1=k1, b=b, int_dtype=np.min_scalar_type(max(self._size, len(numbers))))
         # Unlike `index`, this writes no debug line into the host's log.
-        self._index.scores = self._index.build_index_from_ids([*ids.values()], corpus, show_progress=False)
+        self._index.scores = self._index.build_index_from_ids([*numbers.values()], documents, show_progress=False)
         self.document_counts: NDArray[np.int64] = np.diff(self._index.scores["indptr"])
 
     def scores(self, weights: Mapping[str, float]) -> Scores:
         by_weight = defaultdict(list)
         for term, weight in weights.items():
-            if term in self.ids:
-                by_weight[weight].append(self.ids[term])
+            if term in self.numbers:
+                by_weight[weight].append(self.numbers[term])
         scores = np.zeros(self._size, np.float32)
-        for weight, ids in by_weight.items():
-            scores += weight * self._index.get_scores_from_ids(ids)
+        for weight, numbers in by_weight.items():
+            scores += weight * self._index.get_scores_from_ids(numbers)
         return scores
+
+
+class _NameShares:
+    """Each term's share of the names that it is in. The rarer the term, the larger its share."""
+
+    def __init__(self, documents: Sequence[Document], index: _BM25) -> None:
+        self._numbers = index.numbers
+        self._size = len(documents)
+        rows = np.repeat(np.arange(self._size), [len(unpack(document.name)) for document in documents])
+        numbers = np.array(unpack(b"".join(document.name for document in documents)), np.int64)
+        _, firsts = np.unique(numbers * self._size + rows, return_index=True)  # in order of term, once for each tool
+        numbers, self._rows = numbers[firsts], rows[firsts]
+        self._starts = np.searchsorted(numbers, np.arange(len(self._numbers) + 1)).data  # gives plain ints
+        rarity = np.log((self._size + 1) / (index.document_counts[numbers] + 0.5))
+        self._shares = (rarity / np.bincount(self._rows, rarity)[self._rows]).astype(np.float32)
+
+    def covered(self, weights: Mapping[str, float]) -> Scores:
+        """Return the share of each tool's name that these terms make up."""
+        covered = np.zeros(self._size, np.float32)
+        for term, weight in weights.items():
+            number = self._numbers.get(term, 0)  # the padding is in no name
+            if (start := self._starts[number]) < (end := self._starts[number + 1]):
+                np.add.at(covered, self._rows[start:end], weight * self._shares[start:end])
+        return covered
 
 
 class Keywords:
     """The words of a fixed list of tools. `servers` numbers each tool's server, as an index into `about`."""
 
-    def __init__(self, tools: Sequence[Tool], servers: NDArray[np.intp], about: Sequence[str]) -> None:
-        self._documents = [_document(tool) for tool in tools]
-        self._tools = _BM25(map(_Document.weighted, self._documents), k1=4, b=0.5)
+    def __init__(
+        self, tools: Sequence[Tool], lexicon: Lexicon, servers: NDArray[np.intp], about: Sequence[str]
+    ) -> None:
+        self._documents, numbers = lexicon.read(tools)
+        self._terms = list(numbers)
+        self._tools = _BM25(_Weighted(self._documents), numbers, k1=4, b=0.5)
+        self._names = _NameShares(self._documents, self._tools)
+
         self._servers = servers
         self._about_terms = [terms(text[: fields.MAX_CHARS]) for text in about]
-        self._about = _BM25(self._about_terms, k1=1.5, b=0.75)
-        self.vocabulary = sorted(self._tools.ids.keys() | self._about.ids.keys())
-
-        # Each term's share of its tool's name, by rarity, as three parallel arrays.
-        names = [tuple(dict.fromkeys(document.name)) for document in self._documents]
-        self._name_rows = np.repeat(np.arange(len(tools)), [len(name) for name in names])
-        self._name_ids = np.array([self._tools.ids[term] for name in names for term in name], np.intp)
-        rarity = np.log((len(tools) + 1) / (self._tools.document_counts[self._name_ids] + 0.5))
-        self._name_shares = rarity / np.bincount(self._name_rows, rarity)[self._name_rows]
+        about_numbers = numbering()
+        about_documents = [[about_numbers[term] for term in ("", *each)] for each in self._about_terms]
+        self._about = _BM25(about_documents, about_numbers, k1=1.5, b=0.75)
+        self.completions = completions(chain(compress(self._terms, self._tools.document_counts), about_numbers))
 
     def scores(self, query: Query) -> Scores:
         """Score every tool."""
         scores = self._tools.scores(query.weights)
-        scores *= 1 + NAME_BONUS * self._name_coverage(query)
-        scores += ABOUT_WEIGHT * self._about.scores(query.weights)[self._servers]
+        scores *= 1 + NAME_BONUS * self._names.covered(query.weights)
+        scores += (ABOUT_WEIGHT * self._about.scores(query.weights)).take(self._servers)
         if best := scores.max():
             best_of_server = np.zeros(len(self._about_terms), np.float32)
             np.maximum.at(best_of_server, self._servers, scores)
-            scores *= 1 + SERVER_BONUS * best_of_server[self._servers] / best
+            scores *= (1 + SERVER_BONUS * best_of_server / best).take(self._servers)
         return scores
 
     def convincing(self, query: Query, row: int) -> bool:
@@ -111,10 +126,10 @@ class Keywords:
         Actions don't count, and related words count half. A threshold on the score would be simpler, but
         would shift with the length of the query and the size of the catalog.
         """
-        document = self._documents[row]
-        title = {*document.name, *document.server}
-        prose = {*document.description, *self._about_terms[self._servers[row]]}
-        text = title.union(prose, document.arguments)
+        name, server, description, arguments = map(self._spelled, self._documents[row])
+        title = {*name, *server}
+        prose = {*description, *self._about_terms[self._servers[row]]}
+        text = title.union(prose, arguments)
         evidence = 0.0
         for term, related in query.topics.items():
             if term in title or (term in prose and self._rare(term)):
@@ -125,13 +140,9 @@ class Keywords:
                 evidence += 0.25
         return evidence >= (1 if len(query.topics) > 1 else 0.5)
 
-    def _rare(self, term: str) -> bool:
-        tools = self._tools.document_counts[self._tools.ids[term]] if term in self._tools.ids else 0
-        return bool(tools <= max(1, RARE * len(self._documents)))
+    def _spelled(self, packed: bytes) -> Iterator[str]:
+        return map(self._terms.__getitem__, unpack(packed))
 
-    def _name_coverage(self, query: Query) -> NDArray[np.float64]:
-        weights = np.zeros(len(self._tools.ids))
-        for term in query.weights.keys() & self._tools.ids.keys():
-            weights[self._tools.ids[term]] = query.weights[term]
-        covered = self._name_shares * weights[self._name_ids]
-        return np.bincount(self._name_rows, covered, len(self._documents)).astype(np.float64)
+    def _rare(self, term: str) -> bool:
+        tools = self._tools.document_counts[self._tools.numbers[term]] if term in self._tools.numbers else 0
+        return bool(tools <= max(1, RARE * len(self._documents)))

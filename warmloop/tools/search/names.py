@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection, Iterable, Sequence
 
+import numpy as np
+
 from warmloop.tools.tool import Tool
 
 LIST_SEPARATOR = re.compile(r"[,;\n]")
@@ -11,18 +13,20 @@ IDENTIFIER = re.compile(r"[^\W_][_./-]+[^\W_]|[a-z0-9][A-Z]")
 BACKTICKED = re.compile(r"`([^`]+)`")
 
 
+def _spellings(tool: Tool) -> list[str]:
+    qualified = f"{tool.server}/{tool.name}" if tool.server else tool.name
+    return [name.strip().casefold() for name in (tool.id, tool.wire_name, tool.name, qualified)]
+
+
 class Names:
-    """Tools by id, wire name, bare name and `server/name`, in any case."""
+    """Tools by id, wire name, bare name and `server/name`, in any case. Only the names' hashes are kept."""
 
     def __init__(self, tools: Sequence[Tool]) -> None:
         self._tools = tools
-        self._rows: dict[str, tuple[int, ...]] = {}  # lists would each add to the garbage collector's work
-        for row, tool in enumerate(tools):
-            names = [tool.id, tool.wire_name, tool.name]
-            if tool.server:
-                names.append(f"{tool.server}/{tool.name}")
-            for name in {name.strip().casefold() for name in names}:
-                self._rows[name] = (*self._rows.get(name, ()), row)
+        hashes = np.fromiter((hash(name) for tool in tools for name in _spellings(tool)), np.int64)
+        order = hashes.argsort(kind="stable")
+        self._hashes = hashes[order]
+        self._rows = order // (len(hashes) // len(tools))
 
     def mentioned(self, query: str) -> dict[str, Sequence[int]]:
         """Return each name in `query`, with the rows of the tools that it may mean."""
@@ -35,13 +39,18 @@ class Names:
             names = items + names
         words = {token.casefold() for token in tokens}
         return {
-            name: self._narrowed(self._rows[name.casefold()], words - {name.casefold()})
+            name: self._narrowed(rows, words - {name.casefold()})
             for name in dict.fromkeys([query.strip(), *names, *BACKTICKED.findall(query)])
-            if name and name.casefold() in self._rows
+            if (rows := self._named(name))
         }
 
+    def _named(self, name: str) -> list[int]:
+        name = name.casefold()
+        alike = self._rows[self._hashes.searchsorted(hash(name)) : self._hashes.searchsorted(hash(name), "right")]
+        return [row for row in dict.fromkeys(alike.tolist()) if name in _spellings(self._tools[row])]
+
     def _all_known(self, names: Iterable[str]) -> bool:
-        return all(name.casefold() in self._rows for name in names)
+        return all(map(self._named, dict.fromkeys(names)))
 
     def _narrowed(self, rows: Sequence[int], words: Collection[str]) -> Sequence[int]:
         """Of several tools with one name, keep those whose server the query also names, if it names any."""

@@ -1,10 +1,9 @@
-"""Patterns come from the model, so they run on RE2, whose time is linear in the text for any pattern."""
+"""Search by a regular expression. It comes from the model, so its length and its time are bounded."""
 
 import time
 from collections.abc import Sequence
 
-import re2
-
+from warmloop.tools.patterns import matcher
 from warmloop.tools.search import fields
 from warmloop.tools.tool import Tool, ToolError
 
@@ -16,19 +15,11 @@ def pattern_scores(pattern: str, tools: Sequence[Tool]) -> list[float]:
     """Score each tool by where `pattern` matches: its name, else its description, else its arguments."""
     if len(pattern) > MAX_PATTERN_CHARS:
         raise ToolError(f"The regular expression is over the limit of {MAX_PATTERN_CHARS} characters.")
-    options = re2.Options()
-    options.case_sensitive = options.log_errors = False
-    options.never_capture = True
     try:
-        compiled = re2.compile(pattern.encode(errors="replace"), options)
-    except re2.error as error:
-        reason = error.args[0].decode(errors="replace")
-        raise ToolError(f"The regular expression is not valid RE2: {reason}") from None
-
+        matches = matcher(pattern, case_sensitive=False)
+    except ValueError as error:
+        raise ToolError(f"The regular expression is not valid RE2: {error}") from None
     deadline = time.thread_time() + MAX_CPU_SECONDS
-
-    def matches(text: str) -> bool:
-        return compiled.search(text.encode(errors="replace")) is not None
 
     def score(tool: Tool) -> float:
         if time.thread_time() > deadline:

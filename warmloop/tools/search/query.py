@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -35,6 +35,11 @@ def without_locations(text: str) -> str:
     """Reduce URLs and paths to their kind: what is inside them is an argument, not a need."""
     text = URL.sub(r" url \1 ", text)
     return PATH.sub(lambda path: f" file {''.join(EXTENSION.findall(path[0]))} ", text)
+
+
+def completions(known: Iterable[str]) -> list[str]:
+    """Return, sorted for `parse`, those of a catalog's terms that a shorter one can be the start of."""
+    return sorted({term for term in known if len(term) > MIN_PREFIX})
 
 
 def parse(text: str, vocabulary: Sequence[str]) -> Query:

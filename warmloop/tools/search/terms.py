@@ -1,20 +1,57 @@
 """Queries and tools become terms by the same function, whatever their script or naming style."""
 
 import re
-import sys
 import unicodedata
+from collections.abc import Callable, Iterator
 from itertools import chain
+from operator import add
+from typing import TypeVar
 
 from bm25s.stopwords import STOPWORDS_EN_PLUS
 from Stemmer import Stemmer
 
+T = TypeVar("T")
+
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul: scripts in which spaces don't mark off words.
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30ff\u3400-\u9fff\uac00-\ud7af"
-SCRIPT_RUN = re.compile(rf"([{UNSPACED}]+)|([^{UNSPACED}]+)")
+SCRIPT_RUN = re.compile(rf"([{UNSPACED}]+)|([^ {UNSPACED}]+)")
 HUMP = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+|\d+")
-MAX_REMEMBERED_CHARS = 40
-MAX_REMEMBERED_WORDS = 50_000
+SIGNS_TO_SPACES = bytes(byte if byte > 127 or chr(byte).isalnum() else ord(" ") for byte in range(256))
 STOP_WORDS = frozenset(STOPWORDS_EN_PLUS)
+
+
+class Tokeniser(dict[bytes, T]):
+    """Splits texts into words, and remembers what `pack` made of each one's terms, for up to `room` bytes of words.
+
+    It is a dict because indexing looks up a million words, for which `lru_cache` is slower.
+    """
+
+    def __init__(self, pack: Callable[[list[str]], T], room: int) -> None:
+        self._pack = pack
+        self._room = room
+        self._used = 0
+
+    def words(self, text: str) -> Iterator[T]:
+        """Yield the packed terms of each word."""
+        words = text.encode(errors="replace").translate(SIGNS_TO_SPACES).split()  # far quicker than on a `str`
+        return map(self.__getitem__, words)
+
+    def __missing__(self, word: bytes) -> T:
+        if self._used > self._room:
+            self.clear()
+            self._used = 0
+        self._used += len(word)
+        text = word.decode()
+        packed = self[word] = self._pack(_stems(text) if text.isascii() else _unicode_terms(text))
+        return packed
+
+
+_tokeniser: Tokeniser[tuple[str, ...]] = Tokeniser(tuple, room=100_000)
+
+
+def terms(text: str) -> tuple[str, ...]:
+    """Return the stems of the words in `text`, with identifiers split and stop words left out."""
+    return tuple(chain.from_iterable(_tokeniser.words(text)))
 
 
 class _Folding(dict[int, str]):
@@ -26,38 +63,22 @@ class _Folding(dict[int, str]):
         return self[code]
 
 
-class _Stems(dict[str, tuple[str, ...]]):
-    """The terms of each word. Indexing looks up a million words, for which `lru_cache` is slower."""
-
-    def __missing__(self, word: str) -> tuple[str, ...]:
-        if len(self) >= MAX_REMEMBERED_WORDS:
-            self.clear()
-        found = _word_terms(word)
-        if len(word) <= MAX_REMEMBERED_CHARS:
-            self[word] = found
-        return found
-
-
 _folding = _Folding()
-_stems = _Stems()
 
 
-def terms(text: str) -> tuple[str, ...]:
-    """Return the stems of the words in `text`, with identifiers split and stop words left out."""
-    words = unicodedata.normalize("NFC", unicodedata.normalize("NFKD", text).translate(_folding)).split()
-    return tuple(chain.from_iterable(map(_stems.__getitem__, words)))
+def _unicode_terms(text: str) -> list[str]:
+    folded = unicodedata.normalize("NFC", unicodedata.normalize("NFKD", text).translate(_folding))
+    found: list[str] = []
+    for unspaced, word in SCRIPT_RUN.findall(folded):
+        found += _stems(word) if word else map(add, unspaced, unspaced[1:] or [""])  # pairs, or the one character
+    return found
 
 
-def _word_terms(word: str) -> tuple[str, ...]:
-    parts = []
-    for unspaced, run in SCRIPT_RUN.findall(word):
-        if unspaced:
-            parts += [unspaced[i : i + 2] for i in range(max(1, len(unspaced) - 1))]
-            continue
-        parts.append(run.casefold())
-        # The whole word stays, so that "GitHub" meets both "github" and "git hub".
-        if run.isascii() and len(humps := HUMP.findall(run)) > 1:
-            parts += map(str.lower, humps)
+def _stems(word: str) -> list[str]:
+    parts = [word.casefold()]
+    # The whole word stays, so that "GitHub" meets both "github" and "git hub".
+    if word.isascii() and len(humps := HUMP.findall(word)) > 1:
+        parts += map(str.lower, humps)
     # A stemmer can't be shared between threads, and costs little to make.
-    stems = Stemmer("english", 0).stemWords([part for part in parts if part not in STOP_WORDS])
-    return tuple(map(sys.intern, stems))
+    stems: list[str] = Stemmer("english", 0).stemWords([part for part in parts if part not in STOP_WORDS])
+    return stems

@@ -1,6 +1,5 @@
 """The cache only saves time: where it can't be read or written, vectors are made again."""
 
-import sqlite3
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from hashlib import sha256
@@ -36,6 +35,8 @@ class VectorCache:
         return sha256(f"{self._model}\0{text}".encode(errors="replace")).digest()
 
     def _execute(self, statement: str, values: Sequence[bytes]) -> list[tuple[bytes, bytes]]:
+        import sqlite3  # only semantic search needs it
+
         if not self._usable or not values:
             return []
         try:
