@@ -12,7 +12,7 @@ import pydantic
 import pytest
 from typing_extensions import TypeAliasType
 
-from warmloop.conversation.errors import ConfigError
+from warmloop.conversation.errors import ConfigError, WarmloopError
 from warmloop.tools.function import tool
 from warmloop.tools.tool import CallContext, Tool, ToolError, running_call
 
@@ -166,6 +166,17 @@ def test_the_context_is_filled_in_and_hidden_however_it_is_spelled(call):
     assert who.handler({}) == [call] * 4
 
 
+def test_outside_a_run_the_context_is_its_default_or_a_clear_error():
+    def needs(call: CallContext): ...
+
+    def may_have(call: CallContext | None = None, /):
+        return call
+
+    assert tool(may_have).handler({}) is None
+    with pytest.raises(WarmloopError, match=r"'call' takes a CallContext.*run"):
+        tool(needs).handler({})
+
+
 def test_the_model_cannot_set_the_context_or_what_a_partial_bound(call):
     def count(db: sqlite3.Connection, *, tenant: Decimal, ctx: CallContext, **filters: int) -> Decimal:
         """Count rows."""
@@ -261,6 +272,7 @@ async def ask(arguments): ...
         ({"timeout": 0}, "timeout"),
         ({"needs_approval": ask}, "async"),
         ({"input_examples": {"a": 1}}, "list"),
+        ({"allowed_callers": "direct"}, "list"),
     ],
 )
 def test_an_obviously_wrong_tool_is_refused_at_once(mistake, cause):

@@ -17,7 +17,7 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
 from warmloop.conversation.encoding import Json, to_bytes
-from warmloop.conversation.errors import ConfigError
+from warmloop.conversation.errors import ConfigError, WarmloopError
 from warmloop.tools.arguments import describe_problems
 from warmloop.tools.tool import CallContext, Tool, ToolError, running_call
 
@@ -158,7 +158,7 @@ class _Signature:
     """The parameters of a function, split between the model and the runtime."""
 
     def __init__(self, parameters: Sequence[Parameter], bound: set[str]) -> None:
-        self._contexts = [p.name for p in parameters if _is_context(p.annotation)]
+        self._contexts = {p.name: p.default for p in parameters if _is_context(p.annotation)}
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
         self._hidden = bound.union(self._contexts)
         shown = [p for p in parameters if p.name not in self._contexts]
@@ -181,7 +181,13 @@ class _Signature:
             values = self._adapter.validate_json(to_bytes(arguments))
         except pydantic.ValidationError as error:
             raise ToolError(describe_problems([(e["loc"], e["msg"]) for e in error.errors()])) from error
-        values.update((name, running_call.get()) for name in self._contexts)
+        for name, default in self._contexts.items():
+            values[name] = running_call.get(default)
+            if values[name] is Parameter.empty:
+                raise WarmloopError(
+                    f"parameter {name!r} takes a CallContext, which only an agent's run can give. "
+                    "To call the handler outside a run, give that parameter a default"
+                )
         return [values.pop(name) for name in self._positional], values
 
 
