@@ -241,6 +241,28 @@ async def test_a_lapsed_cache_brings_compaction_forward(api, agent, tokens, paus
     assert [each.usage["input_tokens"] > tokens for each in summaries(api)] == [True] * compacts
 
 
+@pytest.mark.parametrize(
+    ("tokens", "pause", "settings", "compacts"),
+    [
+        (7_000, 400, {}, True),
+        (7_000, 200, {}, False),
+        (4_000, 400, {}, False),
+        (7_000, 400, {"cache_ttl": "5m"}, False),
+    ],
+)
+async def test_a_user_who_takes_breaks_gets_the_summary_between_prompts(api, agent, tokens, pause, settings, compacts):
+    api.script = [Say("Hello"), read("ledger", tokens), Say("One"), Say("Two")]
+    api.expect = {"rewrites": int(compacts)}
+    made = agent(**settings)
+    conversation = (await made.run("Hello")).conversation
+    api.clock.advance(pause)
+    await made.run("Go", conversation)
+    assert not summaries(api)
+
+    await made.run("More", conversation)
+    assert [each.usage["cache_read_input_tokens"] > tokens for each in summaries(api)] == [True] * compacts
+
+
 @pytest.mark.parametrize("delivery", DELIVERIES)
 async def test_the_api_can_compact_and_every_iteration_is_billed(api, agent, delivery):
     api.script = [*[read("ledger", 20_000)] * 3, Call("ledger"), Say("One"), Call("ledger"), Say("Two")]

@@ -5,7 +5,7 @@ from pydantic import BaseModel
 
 from warmloop import Conversation, ModelError, Prices, tool
 from warmloop.conversation.entries import SideRequest
-from warmloop.runtime import warmth
+from warmloop.runtime import refreshing, warmth
 from warmloop.testing import Call, Fail, Fault, Reply, Say, Search
 
 
@@ -16,8 +16,7 @@ def agent(make_agent):
 
 @pytest.fixture(autouse=True)
 def short_naps(monkeypatch):
-    monkeypatch.setattr(warmth, "_SHORTEST_NAP", 0.002)
-    monkeypatch.setattr(warmth, "_LONGEST_NAP", 0.002)
+    monkeypatch.setattr(refreshing, "_NAP_ON_ANOTHER_CLOCK", 0.002)
 
 
 @pytest.fixture

@@ -38,6 +38,11 @@ class Rhythm:
     def expires(self) -> float:
         return self.at + LIFETIMES[self.ttl] if self.ttl else -math.inf
 
+    @property
+    def has_pauses(self) -> bool:
+        """Whether there has been a gap of over five minutes of late."""
+        return self.breaks + self.absences > 0.5
+
     def is_warm(self, now: float) -> bool:
         return self.tokens > 0 and now < self.expires
 

@@ -7,6 +7,7 @@ from warmloop.conversation.entries import Entry, Prompt, Reply, SideRequest, Sum
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.state import Item, Round
 from warmloop.conversation.usage import Usage
+from warmloop.policies.cache import Rhythm
 
 DEFAULT_TRIGGER = 150_000
 LOWEST_SERVER_TRIGGER = 50_000
@@ -14,7 +15,8 @@ SUMMARY_TOKENS = 8_000
 """The room that a summary gets at the least, however short the agent keeps its replies."""
 
 _SAFE_SHARE_OF_WINDOW = 0.75  # leaves room for one more round, and then for the summary
-_EARLY_SHARE_OF_TRIGGER = 1 / 3
+LAPSED_SHARE_OF_TRIGGER = 1 / 3
+_PAUSING_SHARE_OF_TRIGGER = 2 / 3
 _RESTORED_SHARE_OF_WINDOW = 0.25
 _KEPT_SHARE = 0.1
 _WORTHWHILE_SHARE = 0.3
@@ -33,7 +35,7 @@ class Compaction:
     instructions: str = ""
     """What the summary must preserve, beyond the usual."""
     early: bool | None = None
-    """Compact from a third of the trigger on when the cache has lapsed. By default, unless `cache_ttl` is fixed."""
+    """Compact below the trigger where pauses make that cheaper. By default, unless `cache_ttl` is fixed."""
     server: bool = False
     """Let the API compact, on endpoints where it can."""
 
@@ -47,10 +49,8 @@ class Compaction:
     def trigger(self, window: int) -> int:
         return min(self.trigger_tokens, int(window * _SAFE_SHARE_OF_WINDOW))
 
-    def early_trigger(self, window: int, cache_ttl: str) -> int | None:
-        """The trigger once the cache has lapsed, when the whole context has to be paid for again either way."""
-        is_on = cache_ttl == "auto" if self.early is None else self.early
-        return int(self.trigger(window) * _EARLY_SHARE_OF_TRIGGER) if is_on else None
+    def is_early(self, cache_ttl: str) -> bool:
+        return cache_ttl == "auto" if self.early is None else self.early
 
     def restored_tokens(self, window: int) -> int:
         """Schemas that came back to fill the window would crowd out every new tool, however often it is found."""
@@ -58,6 +58,17 @@ class Compaction:
 
     def kept_tokens(self, window: int, size: int) -> int:
         return int(min(self.trigger(window), size) * _KEPT_SHARE)
+
+
+def share_of_trigger(rhythm: Rhythm, now: float, *, at_prompt: bool) -> float:
+    """How early to compact.
+
+    After a lapse, the whole context has to be paid for again either way. Where the user takes breaks, the next one
+    puts it at that risk, and between two prompts a summary is both cheap and least in the way.
+    """
+    if rhythm.has_lapsed(now):
+        return LAPSED_SHARE_OF_TRIGGER
+    return _PAUSING_SHARE_OF_TRIGGER if at_prompt and rhythm.has_pauses else 1
 
 
 def context_tokens(estimate: int, last: Reply | None) -> int:

@@ -19,11 +19,12 @@ from warmloop.conversation.events import Event, RunFinished
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.result import OutputT, Result
 from warmloop.conversation.usage import Bill
-from warmloop.runtime import blocking, warmth
+from warmloop.runtime import blocking
 from warmloop.runtime.compaction import compact_now
 from warmloop.runtime.loop import drive
 from warmloop.runtime.output import Output
 from warmloop.runtime.overview import Overview, available_tools, overview
+from warmloop.runtime.refreshing import refresh
 from warmloop.runtime.run import Run
 from warmloop.runtime.session import Session, background_tasks, open_session
 from warmloop.runtime.settings import Settings
@@ -199,7 +200,7 @@ class Agent(Settings[ContextT]):
             if run.state.prefix is None:
                 run = run if conversation is None else replace(run, conversation=Conversation(), store=None)
                 await prepare_prefix(run)
-            return await warmth.refresh(run)
+            return await refresh(run)
 
     async def list_tools(self, **options: Unpack[RunOptions[ContextT]]) -> list[Tool]:
         """The tools that aren't denied, after a short wait for servers that are still starting."""

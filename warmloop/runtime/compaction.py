@@ -16,6 +16,7 @@ from warmloop.policies.compaction import (
     cut,
     is_backing_off,
     is_worthwhile,
+    share_of_trigger,
 )
 from warmloop.policies.delivery import Feature
 from warmloop.policies.fallback import is_too_long
@@ -49,9 +50,8 @@ def context_size(run: Run) -> int:
 
 
 async def compact_if_due(run: Run) -> None:
-    state, settings, window = run.state, run.settings, run.session.model.window
+    state, policy, window = run.state, run.settings.compaction, run.session.model.window
     assert state.prefix
-    policy = settings.compaction
     if policy is None or state.mid_turn:
         return
     if "context_management" in state.prefix.settings:
@@ -59,8 +59,7 @@ async def compact_if_due(run: Run) -> None:
             return
         await run.append(StepDown(Feature.SERVER_COMPACTION.value, evidence))
         await settle_prefix(run, state.prefix.wanted, run.lost)
-    early = _has_lapsed(run) and policy.early_trigger(window, settings.cache_ttl)
-    if context_size(run) <= (early or policy.trigger(window)) or run.turns < run.next_summary_turn:
+    if context_size(run) <= _trigger(run, policy) or run.turns < run.next_summary_turn:
         return
     rendering = render(run.conversation)
     index = cut(state.context, rendering.sizes, policy.kept_tokens(window, rendering.tokens))
@@ -92,6 +91,14 @@ async def compact_now(run: Run, *, overflowed: bool = False) -> bool:
         if _history_tokens(run, index) < everything / 2:
             index = len(state.context)  # the latest round is itself the trouble
     return _history_tokens(run, index) > 0 and await _compact(run, index, overflowed=overflowed)
+
+
+def _trigger(run: Run, policy: Compaction) -> float:
+    trigger = policy.trigger(run.session.model.window)
+    if not policy.is_early(run.settings.cache_ttl):
+        return trigger
+    at_prompt = any(isinstance(item.speech, Prompt) for item in run.state.unanswered)
+    return trigger * share_of_trigger(rhythm_of(run.conversation), run.settings.clock(), at_prompt=at_prompt)
 
 
 def _against_the_server(run: Run, policy: Compaction) -> str | None:

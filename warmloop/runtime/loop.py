@@ -16,9 +16,9 @@ from warmloop.runtime import output, tracing
 from warmloop.runtime.calls import abandon_calls, answer_calls
 from warmloop.runtime.compaction import compact_now
 from warmloop.runtime.gate import decided
+from warmloop.runtime.refreshing import Refresher, refresher
 from warmloop.runtime.run import Run
 from warmloop.runtime.turn import take_turn
-from warmloop.runtime.warmth import kept_warm
 
 _ENDINGS: dict[str | None, Status] = {
     "end_turn": "completed",
@@ -41,16 +41,16 @@ async def drive(
     elapsed, limit = resumed_after or 0.0, run.settings.max_seconds
     status: Status = "max_seconds"
     with anyio.move_on_after(None if limit is None else limit - elapsed):
-        status = await _loop(run, started=run.settings.clock() - elapsed)
+        async with refresher(run) as keep_warm:
+            status = await _loop(run, keep_warm, started=run.settings.clock() - elapsed)
     return _result(run, status)
 
 
-async def _loop(run: Run, started: float) -> Status:
+async def _loop(run: Run, keep_warm: Refresher, started: float) -> Status:
     state, settings = run.state, run.settings
     while True:
         if state.pending:
-            async with kept_warm(run):
-                await answer_calls(run)
+            await keep_warm.during(answer_calls(run))
             if state.pending:
                 return "approval_required"
         if not state.needs_reply and (status := await _ending(run)):

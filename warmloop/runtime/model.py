@@ -183,7 +183,10 @@ async def _with_retries(run: Run, attempt: Callable[[], Awaitable[T]], attempts:
         sleep=tracing.wait_to_retry,
         reraise=True,
     )
-    return await retrying(attempt)
+    async for trying in retrying:
+        with trying:
+            return await attempt()
+    raise AssertionError("tenacity raises the last error")
 
 
 def _note_model(run: Run, *names: object) -> None:

@@ -10,6 +10,7 @@ from warmloop.conversation.entries import Discovery
 from warmloop.policies.delivery import MOST_DEFERRED_TOOLS
 from warmloop.runtime.rendering import deferred, render
 from warmloop.runtime.run import Run
+from warmloop.runtime.session import Session
 
 _OFFERS_KEPT = 8
 _ROOM_FOR_MESSAGES = 2_000_000
@@ -48,24 +49,28 @@ class Offer:
         return tuple({each.name: each for each in found if each}.values())
 
 
+class _Offers:
+    """A session's latest offers: one for each version of its tools, and each way that a run narrows them."""
+
+    def __init__(self, _: Session) -> None:
+        self.kept: dict[object, Offer] = {}
+        self.encoding = anyio.Lock()
+
+
 async def offer_for(run: Run) -> Offer:
     session = run.session
     await session.connections.settled()
-    offers: dict[object, Offer] = session.memo.setdefault("offers", {})
-
-    def key() -> object:
-        return session.catalog.version, len(session.set_aside), run.permissions
-
-    if offer := offers.get(key()):
+    offers = session.once(_Offers)
+    if offer := offers.kept.get((session.tools_version, run.permissions)):
         return offer
-    async with session.memo.setdefault("encoding", anyio.Lock()):
-        if (offer := offers.get(key())) is None:
+    async with offers.encoding:
+        if (offer := offers.kept.get((session.tools_version, run.permissions))) is None:
             version = session.catalog.version
             offer = await anyio.to_thread.run_sync(_encode, run, abandon_on_cancel=True)
             if version == session.catalog.version:
-                offers[key()] = offer
-            while len(offers) > _OFFERS_KEPT:
-                del offers[next(iter(offers))]
+                offers.kept[session.tools_version, run.permissions] = offer
+            while len(offers.kept) > _OFFERS_KEPT:
+                del offers.kept[next(iter(offers.kept))]
     return offer
 
 

@@ -22,20 +22,24 @@ async def wanted_delivery(run: Run) -> Delivery:
     settings, session, prefix = run.settings, run.session, run.state.prefix
     if settings.delivery != "auto":
         return settings.delivery
-    if prefix and prefix.tools_digest == _tools_digest(session, prefix.wanted):
+    if prefix and prefix.tools_digest == session.once(_tools_digest, prefix.wanted):
         return prefix.wanted
     threshold = settings.search_threshold
     if threshold is None and session.catalog.servers:
         return "reference"
     if threshold:
         await session.connections.ready(everything=True)
+    most_tokens = None if threshold is None else int(threshold * session.model.window)
+    return "eager" if session.once(_is_small, most_tokens, version=session.tools_version) else "reference"
+
+
+def _is_small(session: Session, most_tokens: int | None) -> bool:
     deferrable = (
         estimate_tokens(definition)
         for tool in session.catalog
-        if not (tool.pinned or settings.permissions.denies(tool)) and (definition := session.definition(tool))
+        if not (tool.pinned or session.settings.permissions.denies(tool)) and (definition := session.definition(tool))
     )
-    most_tokens = None if threshold is None else int(threshold * session.model.window)
-    return "eager" if is_small(deferrable, most_tokens) else "reference"
+    return is_small(deferrable, most_tokens)
 
 
 def may_step_down(settings: Settings[Any]) -> bool:
@@ -76,7 +80,7 @@ def _reason_to_rewrite(run: Run, current: Prefix, wanted: Delivery, delivery: De
         or (Feature.SERVER_COMPACTION in lost and "context_management" in current.settings),
         "model": current.model != settings.model,
         "system": current.system != settings.system and current.system != plain_copy(settings.system),
-        "tools": current.tools_digest != _tools_digest(run.session, current.wanted)
+        "tools": current.tools_digest != run.session.once(_tools_digest, current.wanted)
         or not run.state.set_aside.isdisjoint(current.pinned.values()),
         "delivery": current.wanted != wanted,
         "settings": current.settings != _body_settings(run),
@@ -106,25 +110,24 @@ def _build(run: Run, wanted: Delivery, delivery: Delivery, reason: RewriteReason
     return Prefix(
         model=settings.model,
         system=settings.system,
-        directory=_directory_text(session) if searches else "",
+        directory=session.once(_directory) if searches else "",
         delivery=delivery,
         tools=tuple(tools),
         pinned={tool.wire_name: tool.id for tool in resident},
         settings=_body_settings(run),
         wanted=wanted,
-        tools_digest=_tools_digest(session, wanted),
+        tools_digest=session.once(_tools_digest, wanted),
         reason=reason,
     )
 
 
 def resident_tools(session: Session, delivery: Delivery) -> list[Tool]:
     """The tools that belong in a prefix made now. The catalog is read once for each of its versions."""
-    everything = delivery == "eager"
-    key, version = ("resident", everything), (session.catalog.version, len(session.set_aside))
-    if session.memo.get(key, (None,))[0] != version:
-        session.memo[key] = version, session.usable(_resident(session.settings, session.catalog, everything))
-    tools: list[Tool] = session.memo[key][1]
-    return tools
+    return session.once(_usable_residents, delivery == "eager", version=session.tools_version)
+
+
+def _usable_residents(session: Session, everything: bool) -> list[Tool]:
+    return session.usable(_resident(session.settings, session.catalog, everything))
 
 
 def _resident(settings: Settings[Any], tools: Iterable[Tool], everything: bool) -> list[Tool]:
@@ -148,14 +151,11 @@ def _api_tools(settings: Settings[Any], may_defer: bool) -> list[Json]:
 
 def _tools_digest(session: Session, wanted: Delivery) -> str:
     """Covers what the application put in the prefix, and nothing that an MCP server can change."""
-    everything = wanted == "eager"
-    if (key := ("digest", everything)) not in session.memo:
-        settings = session.settings
-        own = _resident(settings, settings.own_tools, everything)
-        definitions = [(session.definition(tool), tool.strict) for tool in own]
-        needs_search = everything and bool(session.catalog.servers)
-        session.memo[key] = digest([definitions, _api_tools(settings, True), bool(settings.code), needs_search])
-    return str(session.memo[key])
+    settings, everything = session.settings, wanted == "eager"
+    own = _resident(settings, settings.own_tools, everything)
+    definitions = [(session.definition(tool), tool.strict) for tool in own]
+    needs_search = everything and bool(session.catalog.servers)
+    return digest([definitions, _api_tools(settings, True), bool(settings.code), needs_search])
 
 
 def _body_settings(run: Run) -> Json:
@@ -176,14 +176,7 @@ def _body_settings(run: Run) -> Json:
     return fields
 
 
-def _directory_text(session: Session) -> str:
+def _directory(session: Session) -> str:
     advice = "You have more tools than you can see. Search for one before you say that something can't be done."
-    servers = directory(session)
+    servers = lookup.directory(session.catalog, session.settings.permissions)
     return f"{advice} There are tools for:\n{servers}" if servers else advice
-
-
-def directory(session: Session) -> str:
-    """A short, bounded list of what can be searched for."""
-    if "directory" not in session.memo:
-        session.memo["directory"] = lookup.directory(session.catalog, session.settings.permissions)
-    return str(session.memo["directory"])

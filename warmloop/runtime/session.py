@@ -1,9 +1,9 @@
 """What the runs of an open agent share: a client, connections to servers, and work that is done once."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
 
 import anyio
 from anyio.abc import TaskGroup
@@ -21,6 +21,9 @@ from warmloop.tools.tool import Tool
 
 log = get_logger(__name__)
 
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
 
 @dataclass(eq=False)
 class Session:
@@ -32,8 +35,20 @@ class Session:
     sandbox: Sandbox | None
     set_aside: set[str] = field(default_factory=set)
     """The ids of tools that the API would refuse, or has."""
-    memo: dict[object, Any] = field(default_factory=dict)
-    """For other modules to keep what they work out once for all conversations."""
+    _remembered: dict[object, tuple[object, Any]] = field(default_factory=dict)
+
+    @property
+    def tools_version(self) -> object:
+        """Changes whenever the tools that can be sent do."""
+        return self.catalog.version, len(self.set_aside)
+
+    def once(self, compute: "Callable[[Session, *Arguments], T]", *arguments: *Arguments, version: object = None) -> T:
+        """Work something out once for all conversations, and again only for another `version`."""
+        key = compute, arguments
+        if key not in self._remembered or self._remembered[key][0] != version:
+            self._remembered[key] = version, compute(self, *arguments)
+        value: T = self._remembered[key][1]
+        return value
 
     @property
     def model(self) -> Model:
