@@ -1,6 +1,7 @@
 import pytest
 
-from warmloop.tools.wire import WireTool, mark_strict
+from warmloop.tools.strict import mark_strict
+from warmloop.tools.wire import WireTool
 
 STRING = {"type": "string"}
 

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft4Validator, Draft7Validator, Draft202012Validator
 
+from warmloop.tools.strict import mark_strict
 from warmloop.tools.tool import Tool
-from warmloop.tools.wire import InvalidArgumentsError, UnusableToolError, WireTool, mark_strict, wire_name
+from warmloop.tools.wire import InvalidArgumentsError, UnusableToolError, WireTool, wire_name
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)

@@ -12,9 +12,8 @@ from warmloop.tools.arguments import InvalidArgumentsError, Problem, describe_pr
 from warmloop.tools.repair import repair
 from warmloop.tools.root import fit_root, hashed_alias
 from warmloop.tools.schema import MAX_BYTES, UnusableToolError, bounded_copy
-from warmloop.tools.strict import mark_strict
 
-__all__ = ["InvalidArgumentsError", "UnusableToolError", "WireTool", "mark_strict", "wire_name"]
+__all__ = ["InvalidArgumentsError", "UnusableToolError", "WireTool", "wire_name"]
 
 _LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
