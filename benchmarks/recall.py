@@ -1,6 +1,6 @@
 """How often search finds the right tools, beside plain BM25 on the same queries.
 
-    python benchmarks/recall.py DATA [--semantic]
+    python benchmarks/recall.py DATA [--semantic] [--budget TOKENS]
 
 DATA holds `catalogs/NAME.jsonl.gz`, with `{"server", "name", "description", "input_schema"}` on each line,
 and `dev/NAME.jsonl.gz`, with `{"query", "gold": ["server/name", ...]}`. docs/search.md names the sources.
@@ -17,7 +17,7 @@ from typing import Any
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.evaluation import read_queries, score, try_query
 from warmloop.tools.jsonl import read_catalog, read_lines
-from warmloop.tools.search import fields
+from warmloop.tools.search import fields, hits
 from warmloop.tools.tool import Tool
 
 COLUMNS = [
@@ -70,7 +70,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--semantic", action="store_true")
+    parser.add_argument("--budget", type=int, default=hits.TOKENS_PER_NEED, help="tokens of schemas shown for a query")
     options = parser.parse_args()
+    hits.TOKENS_PER_NEED = options.budget
 
     @cache
     def catalog(name: str) -> Catalog:
