@@ -11,10 +11,11 @@ if TYPE_CHECKING:
     from warmloop.conversation.errors import ConfigError, ConversationError, ModelError, WarmloopError
     from warmloop.conversation.log import Conversation
     from warmloop.conversation.result import Result, ToolCall
-    from warmloop.conversation.usage import CacheDiagnosis, Usage
+    from warmloop.conversation.usage import Bill, CacheDiagnosis, Usage
     from warmloop.policies.compaction import Compaction
     from warmloop.policies.models import Prices
     from warmloop.runtime.agent import Agent
+    from warmloop.runtime.overview import Overview
     from warmloop.runtime.store import FileStore, Store
     from warmloop.tools.catalog import Catalog
     from warmloop.tools.function import tool
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Agent",
+    "Bill",
     "CacheDiagnosis",
     "CallContext",
     "Catalog",
@@ -32,6 +34,7 @@ __all__ = [
     "ConversationError",
     "FileStore",
     "ModelError",
+    "Overview",
     "Prices",
     "Result",
     "Store",
@@ -48,10 +51,11 @@ _HOMES = {
     "conversation.errors": ("ConfigError", "ConversationError", "ModelError", "WarmloopError"),
     "conversation.log": ("Conversation",),
     "conversation.result": ("Result", "ToolCall"),
-    "conversation.usage": ("CacheDiagnosis", "Usage"),
+    "conversation.usage": ("Bill", "CacheDiagnosis", "Usage"),
     "policies.compaction": ("Compaction",),
     "policies.models": ("Prices",),
     "runtime.agent": ("Agent",),
+    "runtime.overview": ("Overview",),
     "runtime.store": ("FileStore", "Store"),
     "tools.catalog": ("Catalog",),
     "tools.function": ("tool",),

@@ -233,12 +233,15 @@ async def test_an_interrupted_call_runs_again_only_if_idempotent(
 
 
 async def test_one_conversation_takes_one_run_at_a_time(api, make_agent):
-    api.script, api.latency = [Say("First")], 0.1
-    agent, conversation = make_agent(), Conversation()
+    refused = anyio.Event()
+    hold = Tool("hold", "Wait.", {"type": "object"}, lambda arguments: refused.wait())
+    api.script = [Call("hold"), Say("First")]
+    agent, conversation = make_agent(tools=[hold]), Conversation()
     async with agent.stream("Go", conversation) as stream:
-        await anyio.wait_all_tasks_blocked()
+        await anext(stream)
         with pytest.raises(ConversationError, match="another run"):
             await agent.run("Me too", conversation)
+        refused.set()
         async for _ in stream:
             pass
     assert stream.result.text == "First"

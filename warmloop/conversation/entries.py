@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from warmloop.conversation.blocks import is_blank, is_server_search
+from warmloop.conversation.blocks import is_blank
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.usage import Bill
 
@@ -86,12 +86,6 @@ class Reply:
     @property
     def stop_reason(self) -> str | None:
         return self.message.get("stop_reason")
-
-    @property
-    def server_queries(self) -> str:
-        """What the model asked of the API's own search, one query to a line."""
-        inputs = (block.get("input", {}) for block in self.message["content"] if is_server_search(block))
-        return "\n".join(str(each[key]) for each in inputs for key in ("query", "pattern") if key in each)
 
     @property
     def blocks(self) -> list[Json]:

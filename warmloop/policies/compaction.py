@@ -10,10 +10,10 @@ from warmloop.conversation.usage import Usage
 from warmloop.policies.cache import Rhythm
 
 DEFAULT_TRIGGER = 150_000
-LOWEST_SERVER_TRIGGER = 50_000
 SUMMARY_TOKENS = 8_000
 """The room that a summary gets at the least, however short the agent keeps its replies."""
 
+_LOWEST_SERVER_TRIGGER = 50_000
 _SAFE_SHARE_OF_WINDOW = 0.75  # leaves room for one more round, and then for the summary
 LAPSED_SHARE_OF_TRIGGER = 1 / 3
 _PAUSING_SHARE_OF_TRIGGER = 2 / 3
@@ -40,7 +40,7 @@ class Compaction:
     """Let the API compact, on endpoints where it can."""
 
     def __post_init__(self) -> None:
-        lowest = LOWEST_SERVER_TRIGGER if self.server else 1
+        lowest = _LOWEST_SERVER_TRIGGER if self.server else 1
         if self.trigger_tokens < lowest:
             raise ConfigError(f"trigger_tokens must be at least {lowest:,}, not {self.trigger_tokens:,}")
         if self.restore_tokens < 0:
@@ -48,6 +48,9 @@ class Compaction:
 
     def trigger(self, window: int) -> int:
         return min(self.trigger_tokens, int(window * _SAFE_SHARE_OF_WINDOW))
+
+    def server_trigger(self, window: int) -> int:
+        return max(self.trigger(window), _LOWEST_SERVER_TRIGGER)
 
     def is_early(self, cache_ttl: str) -> bool:
         return cache_ttl == "auto" if self.early is None else self.early

@@ -25,6 +25,7 @@ from warmloop.conversation.entries import (
     Ttl,
 )
 from warmloop.conversation.usage import Bill, CacheCause, CacheDiagnosis, CacheOutcome, Usage
+from warmloop.policies.cache import LIFETIMES
 from warmloop.policies.models import Model
 
 Purpose: TypeAlias = Literal["turn", "refresh", "summary", "prefix", "one_off"]
@@ -35,7 +36,6 @@ E = TypeVar("E")
 SPARE_THE_PREFIX: tuple[CacheCause, ...] = ("compaction", "settings_changed", "history_changed")
 """The causes that lose only the messages, and so less than an expiry does."""
 
-_SECONDS: dict[Ttl | None, int] = {"5m": 300, "1h": 3_600, None: 0}
 # A gateway's own count of the same prompt can wobble by a few tokens.
 _SLACK_TOKENS = 16
 _SIGNATURE_TOKENS = 1_000
@@ -58,6 +58,10 @@ class Exchange:
     model: Model
     estimated_tokens: int
     message: Json
+
+    @property
+    def lifetime(self) -> int:
+        return LIFETIMES[self.ttl] if self.ttl else 0
 
 
 class _Reading(NamedTuple):
@@ -85,7 +89,7 @@ def diagnose(log: Sequence[Entry], exchange: Exchange) -> CacheDiagnosis:
         written_tokens=usage.cache_creation_input_tokens,
         lost=0.0,
         kept_tokens=kept,
-        kept_seconds=_SECONDS[exchange.ttl],
+        kept_seconds=exchange.lifetime,
     )
     if read and read >= expected - _SLACK_TOKENS:
         return hit
@@ -184,7 +188,7 @@ def _why_missed(log: Sequence[Entry], position: int, before: Bill, exchange: Exc
         return change
     if has_expired:
         return "ttl_expired", f"The last request was {idle:,.0f} s earlier, and its cache lasted {lifetime:,} s."
-    if _SECONDS[exchange.ttl] > lifetime:
+    if exchange.lifetime > lifetime:
         return "ttl_changed", f"The cache was written again, to last {exchange.ttl}."
     if explanation := _side_effect(log, position, exchange.model):
         return explanation

@@ -12,9 +12,8 @@ from warmloop.conversation.blocks import SERVER_SEARCH, THINKING, is_server_sear
 from warmloop.conversation.encoding import Json, estimate_tokens
 from warmloop.conversation.entries import Answer, Entry, Note, Options, Prefix, Preload, Prompt, Repair, Reply, Summary
 from warmloop.conversation.usage import Bill, Usage
-from warmloop.policies.models import Model
+from warmloop.policies.models import HIDDEN_TOOL_PROMPT, Model
 
-_HIDDEN_PROMPT = 600
 _LEAST_VISIBLE_SCHEMA = 40
 _PLAIN_BLOCKS = THINKING | {"text", "tool_use"}
 
@@ -78,7 +77,7 @@ def blanked(step: Step) -> Literal["surely", "perhaps"] | None:
     if 0 <= step.growth < step.schema_tokens / 4:
         return "surely"
     # A gateway's own prompt inflates this ratio, and a gateway may count output in another way than input.
-    scale = min(_total(step.before) / (step.before.estimated_tokens + _HIDDEN_PROMPT), 1)
+    scale = min(_total(step.before) / (step.before.estimated_tokens + HIDDEN_TOOL_PROMPT), 1)
     halfway = scale * ((step.before.usage.output_tokens or 0) + (step.text_tokens + step.schema_tokens) / 2)
     return "perhaps" if step.growth < halfway else None
 
@@ -90,7 +89,7 @@ def catalog_loaded(reply: Reply, catalog_tokens: int) -> bool:
         return False
     passes = 1 + sum(block["type"] == "tool_search_tool_result" for block in content)
     expected = reply.bill.estimated_tokens + sum(estimate_tokens(found.definition) for found in reply.found)
-    return _total(reply.bill) / passes > 2.2 * (expected + _HIDDEN_PROMPT) + 0.3 * catalog_tokens
+    return _total(reply.bill) / passes > 2.2 * (expected + HIDDEN_TOOL_PROMPT) + 0.3 * catalog_tokens
 
 
 def demoted_search(message: Json) -> bool:
@@ -108,7 +107,7 @@ def dropped_ttl(reply: Reply) -> bool:
 def looks_miscounted(reply: Reply) -> bool:
     """Whether the reported input is far enough from our estimate to be worth a second opinion."""
     total, estimate = _total(reply.bill), reply.bill.estimated_tokens
-    return is_one_pass(reply) and total > 0 and not estimate / 5 < total < 1.25 * estimate + _HIDDEN_PROMPT
+    return is_one_pass(reply) and total > 0 and not estimate / 5 < total < 1.25 * estimate + HIDDEN_TOOL_PROMPT
 
 
 def miscounted(usage: Usage, counted: int, estimate: int) -> str | None:

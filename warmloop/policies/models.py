@@ -10,6 +10,8 @@ from warmloop.conversation.usage import Usage
 _NAME = re.compile(r"claude-(?:[a-z]+-\d(?:[-.]\d(?!\d))?|\d(?:[-.]\d)?-[a-z]+)(?!\d)")
 _SAFE_WINDOW = 200_000
 SAFE_MINIMUM = 4_096
+HIDDEN_TOOL_PROMPT = 600
+"""About how many tokens the API adds to a request that has tools."""
 _MINIMUMS = {
     "claude-opus-4-8": 1_024,
     "claude-opus-4-7": 2_048,

@@ -1,6 +1,5 @@
 """What a response cost, and how it fared with the cache. The work for a request doesn't grow with the catalog."""
 
-from collections import deque
 from dataclasses import astuple, replace
 from functools import reduce
 from weakref import WeakKeyDictionary
@@ -9,16 +8,13 @@ from warmloop.conversation.encoding import Json, estimate_tokens
 from warmloop.conversation.usage import UNKNOWN_USAGE, Bill, CacheDiagnosis, Usage, add_known
 from warmloop.policies.delivery import Feature
 from warmloop.policies.diagnosis import Exchange, Purpose, diagnose
-from warmloop.policies.openings import REMEMBERED, Opening, beside_others
-from warmloop.runtime.knowledge import Knowledge
+from warmloop.policies.openings import Opening, beside_others
 from warmloop.runtime.run import Run
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.tool import Tool
 
 _SAMPLED_TOOLS = 200
 
-# An agent's system prompt never changes, so one with the time in it shows only across agents.
-_openings: "WeakKeyDictionary[Knowledge, deque[Opening]]" = WeakKeyDictionary()
 _catalog_sizes: "WeakKeyDictionary[Catalog, tuple[object, int]]" = WeakKeyDictionary()
 
 
@@ -36,7 +32,7 @@ def bill_for(run: Run, purpose: Purpose, estimated_tokens: int, message: Json, a
     own_prices = astuple(run.settings.prices) if run.settings.prices else ()
     bill = Bill(at, usage, cost, estimated_tokens, cache, model.name, _catalog_tokens(run), own_prices)
     if purpose == "turn" and state.prefix and not state.reply:
-        openings = _openings.setdefault(run.session.knowledge, deque(maxlen=REMEMBERED))
+        openings = run.session.knowledge.openings
         opening = Opening(run.conversation.id, state.prefix, bill)
         bill = replace(bill, cache=beside_others(opening, tuple(openings), model))  # other threads append
         openings.append(opening)

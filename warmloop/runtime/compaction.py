@@ -9,7 +9,6 @@ from warmloop.conversation.entries import Answer, Entry, Prompt, Reply, SideRequ
 from warmloop.conversation.state import Item, Round
 from warmloop.conversation.transcript import transcript
 from warmloop.policies.compaction import (
-    LOWEST_SERVER_TRIGGER,
     SUMMARY_TOKENS,
     Compaction,
     context_tokens,
@@ -106,7 +105,7 @@ def _against_the_server(run: Run, policy: Compaction) -> str | None:
     reply = run.state.reply
     if reply and reply.stop_reason == "compaction" and not reply.blocks:
         return "the API wrote no summary"
-    trigger = max(policy.trigger(run.session.model.window), LOWEST_SERVER_TRIGGER)
+    trigger = policy.server_trigger(run.session.model.window)
     staying = render(run.conversation).tokens - _history_tokens(run, len(run.state.context))
     return None if is_worthwhile(trigger - staying, trigger) else "a summary would free too little of the context"
 

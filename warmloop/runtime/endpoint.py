@@ -44,12 +44,14 @@ class Endpoint:
         self.public_url = str(client.base_url.copy_with(userinfo=b"", query=None))
         self.is_anthropic = client.base_url.host == "api.anthropic.com"
         is_bedrock = isinstance(client, AsyncAnthropicBedrock | AsyncAnthropicBedrockMantle)
+        is_vertex = isinstance(client, AsyncAnthropicVertex)
+        self.provider = "aws.bedrock" if is_bedrock else "gcp.vertex_ai" if is_vertex else "anthropic"
         self.body_limit = _MEGABYTE * (128 if self.is_anthropic else 20 if is_bedrock else 30)
         self.deferral_beta = "tool-search-tool-2025-10-19" if isinstance(client, AsyncAnthropicBedrock) else None
         self.client_betas = str(client.default_headers.get("anthropic-beta", ""))
         self._client = client
         self._connectors = connectors
-        self._rewrites_body = is_bedrock or isinstance(client, AsyncAnthropicVertex)
+        self._rewrites_body = is_bedrock or is_vertex
 
     async def stream(
         self, body: bytes, headers: Mapping[str, str], reader: StreamReader, on_start: Callable[[], None]

@@ -1,5 +1,6 @@
 """What responses have taught this process about each endpoint and model. All of it expires."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -7,6 +8,7 @@ import anyio
 from anyio.lowlevel import RunVar
 
 from warmloop.policies.evidence import CacheRecord
+from warmloop.policies.openings import REMEMBERED, Opening
 
 T = TypeVar("T")
 
@@ -50,6 +52,8 @@ class Knowledge:
     # Doubts that were looked into and came to nothing, so that the next response doesn't raise them again.
     deferral_rechecked: Expiring[bool] = field(default_factory=Expiring)
     usage_checked: Expiring[bool] = field(default_factory=Expiring)
+    openings: deque[Opening] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
+    """An agent's system prompt never changes, so one with the time in it shows only across agents."""
     _lost: dict[str, Expiring[str]] = field(default_factory=dict)
 
     def lost(self, now: float) -> dict[str, str]:

@@ -6,7 +6,6 @@ from typing import Any
 from warmloop.conversation.encoding import Json, digest, estimate_tokens, plain_copy
 from warmloop.conversation.entries import Delivery, Prefix, RewriteReason, StepDown
 from warmloop.conversation.errors import ModelError
-from warmloop.policies.compaction import LOWEST_SERVER_TRIGGER
 from warmloop.policies.delivery import SERVER_DELIVERIES, Feature, defers, is_small, possible
 from warmloop.runtime import builtin
 from warmloop.runtime.run import Run
@@ -166,7 +165,7 @@ def _body_settings(run: Run) -> Json:
     if settings.effort:
         fields["output_config"] = {"effort": settings.effort}
     if compaction and compaction.server and Feature.SERVER_COMPACTION not in run.state.lost:
-        trigger = max(compaction.trigger(run.session.model.window), LOWEST_SERVER_TRIGGER)
+        trigger = compaction.server_trigger(run.session.model.window)
         # The pause lets the tools in use be restored before the model goes on.
         edit: Json = {"type": "compact_20260112", "trigger": {"type": "input_tokens", "value": trigger}}
         edit["pause_after_compaction"] = True

@@ -1,6 +1,6 @@
 """One run of one conversation. All that it learns goes through `append`, into the log and on to the store."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, Self
@@ -11,6 +11,7 @@ from warmloop.conversation.entries import Entry, Preload, Prompt, Reply, SideReq
 from warmloop.conversation.errors import WarmloopError
 from warmloop.conversation.events import Compacted, Event, SideRequestFinished, SteppedDown, ToolsFound, TurnFinished
 from warmloop.conversation.log import Conversation
+from warmloop.conversation.searches import Search, searches_in
 from warmloop.conversation.state import State
 from warmloop.conversation.usage import Bill, CacheDiagnosis, Usage, add_known
 from warmloop.policies.delivery import PART_OF_THE_PREFIX
@@ -76,13 +77,14 @@ class Run:
         if self._real and isinstance(entry, SideRequest):
             self._real.record(entry)  # it was paid for, whatever becomes of the trial
             return
+        searches = searches_in(entry, self.state)
         if not self._real:
-            tracing.observe_entry(self, entry)
+            tracing.observe_entry(self, entry, searches)
         self.conversation.append(entry)
         if isinstance(entry, Reply | SideRequest):
             self._count(entry.bill)
         if not self._real:
-            self._announce(entry)
+            self._announce(entry, searches)
 
     async def save(self) -> None:
         if self.store is None:
@@ -98,8 +100,6 @@ class Run:
 
     def trial(self, suspects: Mapping[str, str]) -> Self:
         """This run without some features, on a copy of the log that counts for nothing until it is adopted."""
-        if not suspects:
-            return self
         copy = self.conversation.copy()
         return replace(
             self, conversation=copy, store=None, suspects=suspects, _real=self, _trial_start=len(copy.entries)
@@ -127,11 +127,11 @@ class Run:
         guess = Usage(bill.estimated_tokens, output_tokens=bill.usage.output_tokens or 0)
         self.spent += bill.cost if bill.cost is not None else self.session.model.cost(guess) or 0.0
 
-    def _announce(self, entry: Entry) -> None:
+    def _announce(self, entry: Entry, searches: Sequence[Search]) -> None:
         match entry:
             case Reply():
                 if tools := tuple(found.tool for found in entry.found):
-                    self.emit(ToolsFound(entry.server_queries, tools, tools))
+                    self.emit(ToolsFound("\n".join(search.query for search in searches), tools, tools))
                 self.emit(TurnFinished(entry.stop_reason, entry.bill.usage, entry.bill.cost, entry.bill.cache))
                 for block in entry.message["content"]:
                     if block["type"] == "compaction" and block.get("content"):

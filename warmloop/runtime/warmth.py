@@ -14,13 +14,12 @@ from warmloop.conversation.entries import Options, Prefix, Repair, Reply, SideRe
 from warmloop.conversation.log import Conversation
 from warmloop.policies.cache import LIFETIMES, Rhythm, better_ttl
 from warmloop.policies.compaction import LAPSED_SHARE_OF_TRIGGER
-from warmloop.policies.models import TYPICAL_PRICES, Prices
+from warmloop.policies.models import HIDDEN_TOOL_PROMPT, TYPICAL_PRICES, Prices
 from warmloop.runtime.rendering import render
 from warmloop.runtime.run import Run
 from warmloop.runtime.settings import Settings
 
 _WAIT_FOR_WRITER = 5.0
-_HIDDEN_TOOL_PROMPT = 500
 
 
 @dataclass(slots=True)
@@ -121,7 +120,7 @@ async def _turn_to_write(run: Run, shared: _SharedPrefix, ttl: Ttl) -> anyio.Eve
     clock, prefix = run.settings.clock, run.state.prefix
     if shared.is_warm(clock(), ttl) or rhythm_of(run.conversation).is_warm(clock()):
         return None
-    hidden = _HIDDEN_TOOL_PROMPT if prefix and prefix.tools else 0
+    hidden = HIDDEN_TOOL_PROMPT if prefix and prefix.tools else 0
     if render(run.conversation).prefix_tokens + hidden < run.session.model.cache_minimum:
         return None
     with anyio.move_on_after(_WAIT_FOR_WRITER):

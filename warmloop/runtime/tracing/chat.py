@@ -8,7 +8,6 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 import anyio
-from anthropic import AsyncAnthropicBedrock, AsyncAnthropicBedrockMantle, AsyncAnthropicVertex
 from opentelemetry.trace import Span, SpanKind
 
 from warmloop.conversation.encoding import Json
@@ -81,7 +80,7 @@ def model_call(run: Run, purpose: Purpose, on_start: Callable[[], None] = lambda
     model = run.settings.model
     labels = {
         "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": provider(run),
+        "gen_ai.provider.name": run.session.endpoint.provider,
         "gen_ai.request.model": metrics.model_label(model),
     }
     refreshing = spans.span("warmloop.refresh") if purpose in ("refresh", "prefix") else nullcontext()
@@ -104,13 +103,6 @@ def model_call(run: Run, purpose: Purpose, on_start: Callable[[], None] = lambda
 async def wait_to_retry(seconds: float) -> None:
     with spans.span("warmloop.retry", {"warmloop.retry.delay": float(seconds)}):
         await anyio.sleep(seconds)
-
-
-def provider(run: Run) -> str:
-    client = run.settings.client
-    if isinstance(client, AsyncAnthropicBedrock | AsyncAnthropicBedrockMantle):
-        return "aws.bedrock"
-    return "gcp.vertex_ai" if isinstance(client, AsyncAnthropicVertex) else "anthropic"
 
 
 def _describe_request(run: Run, span: Span, purpose: Purpose) -> None:

@@ -19,10 +19,9 @@ from warmloop.conversation.encoding import Json, estimate_tokens
 from warmloop.conversation.entries import Answer, Discovery, Entry, Preload, Reply, StepDown, Summary
 from warmloop.conversation.events import CallFinished, CallStarted, Compacted, Event, ToolsFound
 from warmloop.conversation.result import Result, ToolCall
-from warmloop.conversation.searches import Search, searches_in
+from warmloop.conversation.searches import Search
 from warmloop.conversation.usage import total_lost
 from warmloop.runtime.builtin import RESERVED_NAMES
-from warmloop.runtime.tracing.chat import provider
 from warmloop.runtime.tracing.opt_in import disclose
 from warmloop.telemetry import content, metrics, spans
 from warmloop.telemetry.legible import message_of
@@ -73,7 +72,7 @@ def agent_run(drive: Step[P, Result[Any]]) -> Step[P, Result[Any]]:
         labels = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": metrics.agent_label(name)}
         attributes = labels | {
             "gen_ai.agent.name": name,
-            "gen_ai.provider.name": provider(run),
+            "gen_ai.provider.name": run.session.endpoint.provider,
             "gen_ai.request.model": run.settings.model,
             "gen_ai.conversation.id": conversation,
             "warmloop.run.id": run_id,
@@ -192,9 +191,9 @@ def observe_event(run: Run, event: Event) -> None:
             metrics.compactions.add(1)
 
 
-def observe_entry(run: Run, entry: Entry) -> None:
-    """Look at an entry that the log is about to take."""
-    for search in searches_in(entry, run.state):
+def observe_entry(run: Run, entry: Entry, searches: Iterable[Search]) -> None:
+    """Look at an entry that the log is about to take, and at the searches that it ends."""
+    for search in searches:
         # A local search has its span open already.
         with spans.span("warmloop.search") if search.is_server else nullcontext():
             _observe_search(run, search)
