@@ -22,6 +22,7 @@ PEER_SETTINGS = {
     "1 hour, at 150K": {"ttl": "1h", "compact_at": DEFAULT_TRIGGER},
     "1 hour, at 50K": {"ttl": "1h", "compact_at": 50_000},
 }
+OUR_SETTINGS = {"its own, at 150K (default)": {}, "its own, at 50K": {"compact_at": 50_000}}
 PROXIES = {"Rejects deferral": Fault.REJECT_DEFERRAL, "Strips deferral": Fault.SILENT_STRIP}
 TASKS_BEHIND_PROXIES = 12
 
@@ -89,16 +90,23 @@ def long_conversation(pool: Executor, systems: Sequence[System], workload: Workl
     past_the_tools = {"ttl": "1h", "compact_at": DEFAULT_TRIGGER + count_tokens(list(workload.tools))}
     entrants = []
     for system in systems:
-        own = {"1 hour, at 150K past the tools": past_the_tools} if system == EVERYTHING else {"its own": {}}
+        own = {"1 hour, at 150K past the tools": past_the_tools} if system == EVERYTHING else OUR_SETTINGS
         settings = PEER_SETTINGS if system.is_peer else own
         entrants += [(name, system.with_options(**options), pauses) for name, options in settings.items()]
     entrants.append(("never lapses, at 150K", FLOOR.with_options(compact_at=DEFAULT_TRIGGER), [0] * len(pauses)))
     futures = [pool.submit(measure, system, workload, waits) for _, system, waits in entrants]
     results = [(name, system, future.result()) for (name, system, _), future in zip(entrants, futures, strict=True)]
     rows = [[system.title, name, each.cost, each.samples, each.summaries] for name, system, each in results]
-    _, *tuned = PEER_SETTINGS
-    for title, left_out in (("default", tuned), ("any of these", [])):
-        if share := _share_of_best((system, each) for name, system, each in results if name not in left_out):
+    default, hour, _ = PEER_SETTINGS
+    our_default, our_tuned = OUR_SETTINGS
+    comparisons = {
+        "defaults": (our_default, default),
+        "our default, their best at 150K": (our_default, default, hour),
+        "our default, their best of all": (our_default, *PEER_SETTINGS),
+        "ours at 50K, their best of all": (our_tuned, *PEER_SETTINGS),
+    }
+    for title, names in comparisons.items():
+        if share := _share_of_best((system, each) for name, system, each in results if name in names):
             rows.append(["warmloop / best peer", title, share, "", ""])
     breaks, absences = sum(300 < pause < 3600 for pause in pauses), sum(pause >= 3600 for pause in pauses)
     caption = (

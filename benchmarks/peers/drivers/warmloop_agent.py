@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from anthropic import AsyncAnthropic
 
 from peers.drivers.serving import KEY, MODEL, Ask, Json, Setup, serve
-from warmloop import Agent, Conversation, Tool
+from warmloop import Agent, Compaction, Conversation, Tool
 
 
 @asynccontextmanager
@@ -22,6 +22,8 @@ async def system(setup: Setup) -> AsyncIterator[Ask]:
 
     path = setup.options.get("settings_file")
     settings = (runpy.run_path(path)["SETTINGS"] if path else {}) | setup.options.get("settings", {})
+    if "compact_at" in setup.options:
+        settings["compaction"] = Compaction(trigger_tokens=setup.options["compact_at"])
     conversation = Conversation()
 
     async def ask(prompt: str, opens: bool) -> None:
