@@ -1,7 +1,10 @@
 """The HTTP API, with the worker in this process. Starting one takes a while, so a test covers a whole topic."""
 
+import asyncio
 import json
 import stat
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import httpx2
@@ -311,3 +314,10 @@ async def test_an_image_that_the_api_refuses_fails_its_own_run_only(served, api)
     assert (refused["status"], following["status"]) == ("failed", "completed")
     assert "Could not process image" in refused["error"]
     api.expect = {"rewrites": 1}
+
+
+async def test_the_hosts_default_executor_outlives_the_worker(served):
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(thread_name_prefix="host"))
+    async with served() as client:
+        await client.ending(await client.say("c", "charge"))
+    assert (await asyncio.to_thread(threading.current_thread)).name.startswith("host")

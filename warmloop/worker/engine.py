@@ -10,7 +10,6 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
@@ -126,8 +125,6 @@ class Engine:
         for task in self._tasks:
             task.cancel()
         self._tasks.clear()
-        # The engine put its own threads behind `asyncio.to_thread` and name lookups, and has now stopped them.
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor())
 
     def _free_slot(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
