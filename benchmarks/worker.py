@@ -161,7 +161,6 @@ async def main(on_postgres: bool, runs: int) -> None:
         api = stack.enter_context(Emulator(model := Model()))
         environment = {"PYTHONPATH": str(HERE), "WARMLOOP_TOKEN": TOKEN, "WARMLOOP_DATABASE_URL": database}
         environment |= {"ANTHROPIC_BASE_URL": api.url, "ANTHROPIC_API_KEY": "emulator"}
-        environment |= {name: value for name, value in os.environ.items() if name.startswith("MALLOC_")}
         worker = Process(["worker:agent", "--concurrency", str(IN_FLIGHT)], folder, environment)
         stack.callback(worker.process.kill)
         await worker.ready()
