@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
-from operator import add
 from typing import Literal, Self, TypeAlias, TypeVar
 
 from warmloop.conversation.encoding import Json
@@ -33,13 +32,11 @@ class Usage:
     web_search_requests: int = 0
 
     @classmethod
-    def reported(cls, usage: Json) -> "Usage":
-        """Read a response's `usage`. Its top level leaves a compaction out, so iterations are summed."""
-        return reduce(add, cls.iterations(usage))
-
-    @classmethod
     def iterations(cls, usage: Json) -> list["Usage"]:
-        """What each pass of the model used. The last one's input is the size of the context."""
+        """What each pass of the model used, from a response's `usage`, whose top level leaves a compaction out.
+
+        The last one's input is the size of the context.
+        """
         *earlier, last = usage.get("iterations") or [usage]
         searches = _count(usage.get("server_tool_use"), "web_search_requests") or 0
         return [*map(cls._read, earlier), cls._read(last, searches)]

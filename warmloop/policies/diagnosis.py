@@ -6,7 +6,9 @@ explain any shortfall. Where figures are inexact, they are read so as to raise n
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import pairwise
+from operator import add
 from os.path import commonprefix
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -58,6 +60,8 @@ class Exchange:
     model: Model
     estimated_tokens: int
     message: Json
+    passes: Sequence[Usage]
+    """What each pass of the model used."""
 
     @property
     def lifetime(self) -> int:
@@ -74,7 +78,7 @@ class _Reading(NamedTuple):
 
 def diagnose(log: Sequence[Entry], exchange: Exchange) -> CacheDiagnosis:
     """Reads the log back only as far as the previous request, unless there is a miss to explain."""
-    usage = Usage.reported(exchange.message["usage"])
+    usage = reduce(add, exchange.passes)
     if usage.input_tokens is None or usage.cache_read_input_tokens is None:
         return CacheDiagnosis(detail="The endpoint doesn't report what it read from the cache.")
     position, before = _previous(log, exchange.purpose)
@@ -134,7 +138,7 @@ def _previous(log: Sequence[Entry], purpose: Purpose) -> tuple[int, Bill | None]
 
 
 def _reading(exchange: Exchange, before: Bill | None) -> _Reading:
-    first, *others = Usage.iterations(exchange.message["usage"])
+    first, *others = exchange.passes
     read, total = first.cache_read_input_tokens or 0, first.total_input_tokens or 0
     cached = read + (first.cache_creation_input_tokens or 0)
     if exchange.purpose in ("one_off", "prefix"):

@@ -2,6 +2,7 @@
 
 from dataclasses import astuple, replace
 from functools import reduce
+from operator import add
 from weakref import WeakKeyDictionary
 
 from warmloop.conversation.encoding import Json, estimate_tokens
@@ -24,11 +25,12 @@ def bill_for(run: Run, purpose: Purpose, estimated_tokens: int, message: Json, a
     if (counts := message.get("usage")) and Feature.USAGE not in run.lost:
         if message.get("content") and counts.get("output_tokens") == 0:
             counts = counts | {"output_tokens": None}  # a gateway didn't count what it plainly sent
-        usage = Usage.reported(counts)
+        passes = Usage.iterations(counts)
+        usage = reduce(add, passes)
         # Each pass of the model is priced by the size of its own prompt.
-        cost = reduce(add_known, map(model.cost, Usage.iterations(counts)))
+        cost = reduce(add_known, map(model.cost, passes))
         ttl = state.options.ttl if state.options else None
-        cache = diagnose(run.conversation.entries, Exchange(purpose, at, ttl, model, estimated_tokens, message))
+        cache = diagnose(run.conversation.entries, Exchange(purpose, at, ttl, model, estimated_tokens, message, passes))
     own_prices = astuple(run.settings.prices) if run.settings.prices else ()
     bill = Bill(at, usage, cost, estimated_tokens, cache, model.name, _catalog_tokens(run), own_prices)
     if purpose == "turn" and state.prefix and not state.reply:

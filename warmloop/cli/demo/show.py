@@ -122,7 +122,7 @@ async def _measure(title: str, way: Callable[[Emulator, str], Awaitable[None]]) 
 
 def _row_of(request: Request) -> tuple[str, Usage]:
     assert request.response
-    return "probe" if request.is_probe else _step(request.response), Usage.reported(request.usage)
+    return "probe" if request.is_probe else _step(request.response), sum(Usage.iterations(request.usage), Usage())
 
 
 def _rows_in(conversation: Conversation) -> Iterator[tuple[str, Usage]]:
