@@ -16,12 +16,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import anyio
-from anthropic import AsyncAnthropic
+from anthropic import AsyncAnthropic, DefaultAioHttpClient
 
 from warmloop import Agent, Conversation, FileStore, Tool
 from warmloop.telemetry.report import write_report
@@ -78,10 +80,14 @@ async def jobs(client: AsyncAnthropic, folder: Path, scale: int) -> dict[str, Jo
     saved, store = conversation.to_json(), FileStore(folder / f"{scale}.jsonl")
     await store.save(conversation)
 
-    async def at_once() -> None:
-        async with agent(2, 1_000) as shared, anyio.create_task_group() as tasks:
+    async def at_once(client: AsyncAnthropic) -> None:
+        async with replace(agent(2, 1_000), client=client) as shared, anyio.create_task_group() as tasks:
             for _ in range(scale):
                 tasks.start_soon(shared.run, "Go")
+
+    async def on_aiohttp() -> None:
+        async with client.with_options(http_client=DefaultAioHttpClient()) as other:
+            await at_once(other)
 
     def blocking(work: Callable[[], object]) -> Job:
         return partial(anyio.to_thread.run_sync, work)
@@ -93,7 +99,8 @@ async def jobs(client: AsyncAnthropic, folder: Path, scale: int) -> dict[str, Jo
         "`transcript`, N turns": blocking(conversation.transcript),
         "A report, N turns": blocking(partial(write_report, conversation, folder / "report.html")),
         "A run with one result of N times 10 KB": partial(agent(1, scale * 10_000).run, "Go"),
-        "N conversations at once, of 3 requests each": at_once,
+        "N conversations at once, of 3 requests each": partial(at_once, client),
+        **({"The same, on aiohttp": on_aiohttp} if find_spec("aiohttp") else {}),
     }
 
 

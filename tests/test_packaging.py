@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from warmloop.testing import Fail, Say
+
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.integration
 
@@ -15,6 +17,16 @@ USES = {
     "semantic": "from warmloop import Catalog; Catalog(semantic=True)",
     "worker": "from warmloop.worker import Worker",
 }
+ON_AIOHTTP = """
+import sys, anthropic, anyio, warmloop
+
+async def main():
+    http = anthropic.DefaultAioHttpClient(trust_env=False)
+    async with anthropic.AsyncAnthropic(api_key="dummy", base_url=sys.argv[1], http_client=http) as client:
+        print((await warmloop.Agent(client=client).run("Go")).text)
+
+anyio.run(main)
+"""
 
 
 def run(*command, cwd=None, check=True):
@@ -40,9 +52,9 @@ def use(api, monkeypatch, tmp_path):
     return use_extra
 
 
-def install(folder, requirement):
+def install(folder, *requirements):
     run(sys.executable, "-m", "venv", folder / "env")
-    run(folder / "env/bin/pip", "install", "--no-compile", requirement)
+    run(folder / "env/bin/pip", "install", "--no-compile", *requirements)
     return folder / "env/bin"
 
 
@@ -52,6 +64,12 @@ def test_the_wheel_runs_the_demo_and_names_each_missing_extra(wheel, tmp_path, u
     assert list(tmp_path.glob("env/lib/*/site-packages/warmloop/py.typed"))
     for extra in USES:
         assert f'pip install ".[{extra}]"' in use(programs, extra)
+
+
+def test_the_aiohttp_client_that_the_manual_suggests_works(wheel, tmp_path, api):
+    programs = install(tmp_path, wheel, "anthropic[aiohttp]")
+    api.script = [Fail("drop"), Say("Hello")]
+    assert run(programs / "python", "-c", ON_AIOHTTP, api.url, cwd=tmp_path).stdout == "Hello\n"
 
 
 def test_a_git_url_installs(tmp_path):

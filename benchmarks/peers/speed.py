@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from statistics import fmean, median
 
 from peers.systems import System
 from peers.tables import figure, table
 from peers.trial import Report, Trial, start
-from peers.workloads import Task, Workload
+from peers.workloads import Exchange, Task, Workload
 
 MOST_REPEATS = 15
 ENOUGH_CPU_SECONDS = 2
@@ -17,6 +17,7 @@ ENOUGH_CPU_SECONDS = 2
 CAPTIONS = {
     "at_once": "CPU per request in ms, with each stream sent at once",
     "paced": "CPU per request in ms, with streams paced",
+    "wordy": "CPU per request in ms, with streams paced and ten times the text",
     "per_task": "CPU per task in ms, with each stream sent at once",
     "kilobytes": "KB per request",
     "first_request": "Seconds from the start of the process to the first turn's request",
@@ -29,6 +30,7 @@ CAPTIONS = {
 class Speed:
     at_once: float
     paced: float
+    wordy: float
     per_task: float
     kilobytes: float
     first_request: float
@@ -46,10 +48,14 @@ def measure(system: System, workload: Workload, repeats: int = MOST_REPEATS) -> 
         sizes = [request.size for request in trial.api.requests]
         trial.api.paced = True
         paced = _repeat(trial, task, min(repeats, 5))
-    per_task, per_paced_task = (1000 * median(report.cpu for report in each) for each in (at_once, paced))
+        wordy = _repeat(trial, tuple(map(_wordy, task)), min(repeats, 3))
+    per_task, per_paced_task, per_wordy_task = (
+        1000 * median(report.cpu for report in each) for each in (at_once, paced, wordy)
+    )
     speed = Speed(
         at_once=per_task / len(sizes),
         paced=per_paced_task / len(sizes),
+        wordy=per_wordy_task / len(sizes),
         per_task=per_task,
         kilobytes=fmean(sizes) / 1000,
         first_request=first_request,
@@ -58,6 +64,11 @@ def measure(system: System, workload: Workload, repeats: int = MOST_REPEATS) -> 
     )
     print(f"  {speed}", file=sys.stderr)
     return speed
+
+
+def _wordy(exchange: Exchange) -> Exchange:
+    rounds = tuple(replace(each, chars=10 * each.chars) for each in exchange.rounds)
+    return replace(exchange, rounds=rounds, answer_chars=10 * exchange.answer_chars)
 
 
 def _finish(trial: Trial, task: Task) -> Report:
