@@ -1,8 +1,11 @@
+import math
+from datetime import timedelta
+
 import anyio
 import pytest
-from long_kit import SYSTEM, TOOLS, read, summaries, turns
+from long_kit import SYSTEM, TOOLS, read, said, summaries, turns
 
-from warmloop import Compaction, ConfigError, Prices, tool
+from warmloop import Compaction, ConfigError, Conversation, Prices, events, tool
 from warmloop.testing import Call, Fault, Reply, Say
 
 PRICES = Prices(input=10, output=50, cache_read=1, cache_write_5m=12.5, cache_write_1h=20)
@@ -98,3 +101,54 @@ async def test_the_time_limit_interrupts_a_request(api, make_agent):
     api.script = [Reply(Say("Late"), latency=60)]
     result = await make_agent(max_seconds=0.1).run("Go")
     assert (result.status, result.text) == ("max_seconds", "")
+
+
+async def test_a_resumed_run_counts_what_came_since_the_prompt(api, make_agent):
+    api.script, agent = endless, make_agent(tools=TOOLS, max_turns=3)
+    conversation = (await agent.run("Earlier")).conversation
+    await make_agent(tools=TOOLS, max_turns=2).run("Go", conversation)
+    assert (await agent.run(None, conversation, resumed_after=0)).status == "max_turns"
+    assert len(turns(api)) == 3 + 3
+
+
+@pytest.mark.parametrize("seconds", [-1, math.nan, "3", timedelta(seconds=3)])
+async def test_a_bad_resumed_after_is_refused_before_anything_is_logged(make_agent, seconds):
+    conversation = Conversation()
+    with pytest.raises(ConfigError, match="resumed_after"):
+        await make_agent(max_seconds=10).run("Go", conversation, resumed_after=seconds)
+    assert not conversation.entries
+
+
+@pytest.mark.parametrize(
+    ("prompt", "runs", "answer"), [(None, 1, "Paid"), ("Stop", 0, "This call was not run, as the user spoke first.")]
+)
+async def test_a_run_that_is_out_of_time_starts_no_call(api, make_agent, prompt, runs, answer):
+    paid = []
+
+    @tool(needs_approval=True)
+    async def pay() -> str:
+        """Pay."""
+        paid.append(True)
+        return "Paid"
+
+    api.script, agent = [Call("pay"), Say("Done")], make_agent(tools=[pay], max_seconds=100)
+    asked = await agent.run("Go")
+    late = await agent.run(None, asked.conversation, approvals={asked.pending[0].id: True}, resumed_after=101)
+    assert (late.status, paid) == ("max_seconds", [])
+
+    await agent.run(prompt, asked.conversation)
+    assert len(paid) == runs
+    assert answer in said(api.requests[-1])
+
+
+async def test_a_run_that_is_cancelled_between_steps_starts_no_script(api, make_agent):
+    def cancel_after_the_reply(event):
+        if isinstance(event, events.TurnFinished):
+            scope.cancel()
+
+    api.script, conversation = [Call("run_code", {"code": "6 * 7"}), Say("Done")], Conversation()
+    async with make_agent(tools=TOOLS, code=True) as agent:
+        with anyio.CancelScope() as scope:
+            await agent.run("Go", conversation, on_event=cancel_after_the_reply)
+        await agent.run(None, conversation)
+    assert "42" in said(api.requests[-1])

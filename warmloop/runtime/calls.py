@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from warmloop.conversation.blocks import SERVER_SEARCH, is_from_container, query_of, text_block, text_of
 from warmloop.conversation.encoding import Json
-from warmloop.conversation.entries import Answer, Start
+from warmloop.conversation.entries import Answer
 from warmloop.conversation.events import CallFinished, CallStarted
 from warmloop.conversation.result import ToolCall
 from warmloop.conversation.state import Call
@@ -73,7 +73,8 @@ def abandon_calls(run: Run) -> None:
     for logged in run.state.pending:
         name, arguments = _unwrap(logged.block)
         call = ToolCall(logged.id, found.tool if (found := run.state.known.get(name)) else name, arguments)
-        why = "The user refused this call." if logged.request else "This call was not run, as the user spoke first."
+        is_refused = logged.request and not (logged.decision and logged.decision.approved)
+        why = "The user refused this call." if is_refused else "This call was not run, as the user spoke first."
         outcome = Outcome(call, failure(_UNKNOWN_OUTCOME if logged.started else why))
         _finish(run, _Job(logged, call, None), outcome)
 
@@ -150,7 +151,7 @@ def _builtin(name: str) -> WireTool:
 @tracing.tool_call
 async def _use_builtin(run: Run, call: ToolCall) -> Outcome:
     if call.tool == _CODE:
-        await run.append(Start(call.id, call.tool, call.arguments))
+        await gate.start(run, call)
     run.emit(CallStarted(call))
     if call.tool == _CODE:
         return await run_script(run, call)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import anyio
+import anyio.lowlevel
 import anyio.to_thread
 
 from warmloop.conversation.encoding import Json, plain_copy
@@ -126,10 +127,16 @@ def _needs_approval(run: Run, tool: Tool, call: ToolCall) -> bool:
     return bool(tool.needs_approval(deepcopy(defaults | call.arguments)))
 
 
+async def start(run: Run, call: ToolCall) -> None:
+    """Log that a call begins, unless the run is cancelled already. From here on, its outcome may be unknown."""
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    await run.append(Start(call.id, call.tool, call.arguments))
+
+
 @tracing.tool_call
 async def execute(run: Run, cleared: Cleared) -> Outcome:
     tool, call = cleared.tool, cleared.call
-    await run.append(Start(call.id, call.tool, call.arguments))
+    await start(run, call)
     run.emit(CallStarted(call))
     outcome = await _invoke(run, tool, call)
     if hook := run.settings.after_call:

@@ -10,7 +10,7 @@ import anyio
 
 from warmloop.conversation.blocks import text_of
 from warmloop.conversation.entries import Note, Prompt, Reply
-from warmloop.conversation.errors import ConversationError
+from warmloop.conversation.errors import ConfigError, ConversationError
 from warmloop.conversation.result import Result, Status, ToolCall
 from warmloop.runtime import output, tracing
 from warmloop.runtime.calls import abandon_calls, answer_calls
@@ -35,6 +35,8 @@ _ENDINGS: dict[str | None, Status] = {
 async def drive(
     run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str], resumed_after: float | None
 ) -> Result[Any]:
+    if resumed_after is not None and not (isinstance(resumed_after, int | float) and resumed_after >= 0):
+        raise ConfigError(f"resumed_after must be a number of seconds, zero or more, not {resumed_after!r}")
     await _take_input(run, prompt, approvals)
     if resumed_after is not None:
         run.count_since_prompt()
