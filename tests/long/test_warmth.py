@@ -3,7 +3,7 @@ import pytest
 from long_kit import SYSTEM, TOOLS, filler, logged, read, refreshes, size, ttl, turns, was_read, was_written
 from pydantic import BaseModel
 
-from warmloop import Conversation, ModelError, Prices, tool
+from warmloop import Compaction, Conversation, ModelError, Prices, tool
 from warmloop.conversation.entries import SideRequest
 from warmloop.runtime import refreshing, warmth
 from warmloop.testing import Call, Fail, Fault, Reply, Say, Search
@@ -60,6 +60,13 @@ async def test_a_conversation_goes_back_to_five_minutes_without_losing_its_cache
     down = ttls.index("5m", 2)
     assert ttls[1] == "1h"
     assert was_read(turns(api)[down]) == size(turns(api)[down - 1])
+
+
+async def test_the_choice_counts_on_no_early_compaction_where_the_api_compacts(api, agent):
+    pauses = [*[10] * 7, 600]
+    ttls = await chat(api, agent(compaction=Compaction(trigger_tokens=50_000, server=True)), pauses, tokens=4_000)
+    assert ttls == await chat(api, agent(compaction=None), pauses, tokens=4_000)
+    assert ttls[-1] == "1h"
 
 
 async def test_the_choice_goes_by_the_prices(api, agent):

@@ -70,7 +70,8 @@ def choose_ttl(run: Run) -> Ttl:
         return settings.cache_ttl
     rhythm, rendering, now = rhythm_of(run.conversation), render(run.conversation), settings.clock()
     most_at_stake = math.inf
-    if (policy := settings.compaction) and policy.is_early(settings.cache_ttl):
+    api_compacts = run.state.prefix and "context_management" in run.state.prefix.settings  # and never early
+    if (policy := settings.compaction) and policy.is_early(settings.cache_ttl) and not api_compacts:
         # A lapse past the early trigger is only the occasion for a compaction, which pays for itself.
         most_at_stake = rendering.prefix_tokens + policy.trigger(run.session.model.window) * LAPSED_SHARE_OF_TRIGGER / 2
     return better_ttl(
