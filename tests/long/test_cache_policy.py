@@ -27,8 +27,8 @@ def test_moving_up_has_to_pay_for_a_prefix_that_is_still_warm():
 
 
 def test_one_break_in_a_long_busy_conversation_changes_nothing():
-    rhythm = after([10] * 25)
-    assert better_ttl(rhythm, rhythm.at + 600, rhythm.tokens, PRICES, most_at_stake=25_000) == "5m"
+    rhythm = Rhythm(0, "5m", tokens=80_000, written=280_000, usual_tokens=80_000)
+    assert better_ttl(rhythm, 600, rhythm.tokens, PRICES) == "5m"
 
 
 def test_absences_count_against_an_hour():

@@ -1,6 +1,6 @@
 import anyio
 import pytest
-from long_kit import SYSTEM, TOOLS, filler, logged, read, refreshes, size, ttl, turns, was_read, was_written
+from long_kit import SYSTEM, TOOLS, filler, logged, read, refreshes, size, summaries, ttl, turns, was_read, was_written
 from pydantic import BaseModel
 
 from warmloop import Compaction, Conversation, ModelError, Prices, tool
@@ -56,17 +56,18 @@ async def test_breaks_move_a_conversation_to_an_hour_when_its_cache_has_lapsed_a
 
 
 async def test_a_conversation_goes_back_to_five_minutes_without_losing_its_cache(api, agent):
-    ttls = await chat(api, agent(), [0, 600, *[10] * 22], tokens=4_000)
+    made = agent(compaction=Compaction(trigger_tokens=30_000, early=False))
+    ttls = await chat(api, made, [0, 600, *[10] * 22], tokens=4_000)
+    api.expect = {"rewrites": len(summaries(api))}
     down = ttls.index("5m", 2)
     assert ttls[1] == "1h"
     assert was_read(turns(api)[down]) == size(turns(api)[down - 1])
 
 
-async def test_the_choice_counts_on_no_early_compaction_where_the_api_compacts(api, agent):
-    pauses = [*[10] * 7, 600]
-    ttls = await chat(api, agent(compaction=Compaction(trigger_tokens=50_000, server=True)), pauses, tokens=4_000)
-    assert ttls == await chat(api, agent(compaction=None), pauses, tokens=4_000)
-    assert ttls[-1] == "1h"
+@pytest.mark.parametrize("server", [False, True])
+async def test_a_break_that_loses_a_large_context_moves_to_an_hour_whoever_compacts(api, agent, server):
+    ttls = await chat(api, agent(compaction=Compaction(server=server)), [*[10] * 7, 600], tokens=5_000)
+    assert ttls[-2:] == ["5m", "1h"]
 
 
 async def test_the_choice_goes_by_the_prices(api, agent):

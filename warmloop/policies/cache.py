@@ -68,19 +68,17 @@ class Rhythm:
         )
 
 
-def better_ttl(
-    rhythm: Rhythm, now: float, tokens: int, prices: Prices, *, warm_prefix: int = 0, most_at_stake: float = math.inf
-) -> Ttl:
+def better_ttl(rhythm: Rhythm, now: float, tokens: int, prices: Prices, *, warm_prefix: int = 0) -> Ttl:
     """The TTL that would have been cheaper of late, for a request of `tokens` that begins `now`.
 
     `warm_prefix` is the size of the prefix if it is cached although the conversation is not. No break puts it at
-    risk, and a move up writes it again. `most_at_stake` bounds the tokens that a lapse is taken to lose.
+    risk, and a move up writes it again.
     """
     is_long = rhythm.ttl == "1h"
     if not is_long and rhythm.is_warm(now):
         return "5m"  # a move up is a full write, so it may as well wait for a lapse or a rewrite
     seen = rhythm.after(now, tokens, rhythm.ttl)
-    size = min(max(seen.usual_tokens, tokens), most_at_stake)
+    size = max(seen.usual_tokens, tokens)
     at_stake = size if is_long else size - warm_prefix
     saving = seen.breaks * at_stake * (prices.cache_write_5m - prices.cache_read)
     premium = (seen.written + seen.absences * at_stake) * (prices.cache_write_1h - prices.cache_write_5m)

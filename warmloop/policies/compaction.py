@@ -15,7 +15,7 @@ SUMMARY_TOKENS = 8_000
 
 _LOWEST_SERVER_TRIGGER = 50_000
 _SAFE_SHARE_OF_WINDOW = 0.75  # leaves room for one more round, and then for the summary
-LAPSED_SHARE_OF_TRIGGER = 1 / 3
+_LAPSED_SHARE_OF_TRIGGER = 1 / 3
 _PAUSING_SHARE_OF_TRIGGER = 2 / 3
 _RESTORED_SHARE_OF_WINDOW = 0.25
 _KEPT_SHARE = 0.1
@@ -70,7 +70,7 @@ def share_of_trigger(rhythm: Rhythm, now: float, *, at_prompt: bool) -> float:
     puts it at that risk, and between two prompts a summary is both cheap and least in the way.
     """
     if rhythm.has_lapsed(now):
-        return LAPSED_SHARE_OF_TRIGGER
+        return _LAPSED_SHARE_OF_TRIGGER
     return _PAUSING_SHARE_OF_TRIGGER if at_prompt and rhythm.has_pauses else 1
 
 

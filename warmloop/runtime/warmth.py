@@ -1,6 +1,5 @@
 """What is in the cache, which TTL to write it with, and who writes a prefix. None of it changes what the model sees."""
 
-import math
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -13,7 +12,6 @@ import anyio
 from warmloop.conversation.entries import Options, Prefix, Repair, Reply, SideRequest, Summary, Ttl
 from warmloop.conversation.log import Conversation
 from warmloop.policies.cache import LIFETIMES, Rhythm, better_ttl
-from warmloop.policies.compaction import LAPSED_SHARE_OF_TRIGGER
 from warmloop.policies.models import HIDDEN_TOOL_PROMPT, TYPICAL_PRICES, Prices
 from warmloop.runtime.rendering import render
 from warmloop.runtime.run import Run
@@ -69,19 +67,8 @@ def choose_ttl(run: Run) -> Ttl:
     if settings.cache_ttl != "auto":
         return settings.cache_ttl
     rhythm, rendering, now = rhythm_of(run.conversation), render(run.conversation), settings.clock()
-    most_at_stake = math.inf
-    api_compacts = run.state.prefix and "context_management" in run.state.prefix.settings  # and never early
-    if (policy := settings.compaction) and policy.is_early(settings.cache_ttl) and not api_compacts:
-        # A lapse past the early trigger is only the occasion for a compaction, which pays for itself.
-        most_at_stake = rendering.prefix_tokens + policy.trigger(run.session.model.window) * LAPSED_SHARE_OF_TRIGGER / 2
-    return better_ttl(
-        rhythm,
-        now,
-        rendering.tokens,
-        prices(run),
-        warm_prefix=rendering.prefix_tokens if _shared_prefix(run).is_warm(now, "5m") else 0,
-        most_at_stake=most_at_stake,
-    )
+    warm_prefix = rendering.prefix_tokens if _shared_prefix(run).is_warm(now, "5m") else 0
+    return better_ttl(rhythm, now, rendering.tokens, prices(run), warm_prefix=warm_prefix)
 
 
 def prices(run: Run) -> Prices:
