@@ -171,3 +171,9 @@ def test_an_unfinished_last_line_is_left_out_with_a_warning(tmp_path, caplog):
     path.write_text(Conversation().to_json() + '\n{"type":"pro')
     assert not FileStore(path).load().entries
     assert "cut.json ends in an unfinished line" in caplog.text
+
+
+async def test_a_run_that_is_refused_at_once_creates_no_file(make_agent, tmp_path):
+    with pytest.raises(ConversationError, match="needs a prompt"):
+        await make_agent().run(None, store=FileStore(tmp_path / "mistyped.jsonl"))
+    assert not (tmp_path / "mistyped.jsonl").exists()

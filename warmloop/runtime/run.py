@@ -87,7 +87,7 @@ class Run:
             self._announce(entry, searches)
 
     async def save(self) -> None:
-        if self.store is None:
+        if self.store is None or not self.conversation.entries:
             return
         with anyio.CancelScope(shield=True):
             async with self._saving:
