@@ -66,8 +66,8 @@ class Compaction:
 def share_of_trigger(rhythm: Rhythm, now: float, *, at_prompt: bool) -> float:
     """How early to compact.
 
-    After a lapse, the whole context has to be paid for again either way. Where the user takes breaks, the next one
-    puts it at that risk, and between two prompts a summary is both cheap and least in the way.
+    After a lapse, the whole context has to be paid for again either way. A user who takes breaks will
+    sooner or later outstay the cache, and a summary before then is cheap, and least in the way between two prompts.
     """
     if rhythm.has_lapsed(now):
         return _LAPSED_SHARE_OF_TRIGGER

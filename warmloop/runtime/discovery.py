@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from functools import partial
 
-import anyio.to_thread
-
 from warmloop.conversation.blocks import text_block, text_of
 from warmloop.conversation.encoding import Json, digest, estimate_tokens
 from warmloop.conversation.entries import Answer, Discovery, Note, Preload
@@ -26,8 +24,7 @@ async def search(run: Run, call_id: str, arguments: Json) -> None:
     """Answer a call to `search_tools`."""
     session, catalog = run.session, run.session.catalog
     await session.connections.settled()
-    find = partial(lookup.find, catalog, run.permissions, arguments, partial(_is_usable, run))
-    hits, runners_up, missed = await anyio.to_thread.run_sync(find, abandon_on_cancel=True)
+    hits, runners_up, missed = await lookup.find(catalog, run.permissions, arguments, partial(_is_usable, run))
 
     # Nothing is awaited from here until the answer is recorded, so searches made together never load a tool twice.
     new = unseen(run, hits)
