@@ -43,8 +43,7 @@ def mixed(breaks: float, absences: float) -> Pauses:
     return pause
 
 
-# The policy's constants were chosen with these patterns in view, at other seeds.
-TUNED: dict[str, Pauses] = {
+PATTERNS: dict[str, Pauses] = {
     "none": lambda rng, task: 0,
     "human": mixed(0.3, 0.05),
     "rare breaks": mixed(0.04, 0),
@@ -52,8 +51,6 @@ TUNED: dict[str, Pauses] = {
     "many breaks": mixed(0.33, 0),
     "always a break": mixed(1, 0),
     "absences only": mixed(0, 0.2),
-}
-UNTUNED: dict[str, Pauses] = {
     "log-normal": lambda rng, task: rng.lognormvariate(math.log(2 * MINUTE), 1.8),
     "heavy tail": lambda rng, task: 20 * rng.paretovariate(0.6),
     "exponential": lambda rng, task: rng.expovariate(1 / (4 * MINUTE)),
@@ -62,8 +59,12 @@ UNTUNED: dict[str, Pauses] = {
     "slow, then busy": lambda rng, task: 10 * MINUTE if task < 20 else 10,
     "one early break": lambda rng, task: 15 * MINUTE * (task == 4),
     "every two hours": lambda rng, task: 2 * HOUR,
+    # The policy was chosen without these in view.
+    "near the limits": lambda rng, task: rng.choice([5 * MINUTE, 5 * MINUTE, HOUR]) * rng.uniform(0.8, 1.1),
+    "one late break": lambda rng, task: 25 * MINUTE * (task == 110),
+    "slowing down": lambda rng, task: 5 * 1.055**task,
+    "daily, in pairs": lambda rng, task: 24 * HOUR if task % 2 else 45,
 }
-PATTERNS = TUNED | UNTUNED
 
 
 @dataclass(frozen=True)
