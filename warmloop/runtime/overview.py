@@ -54,9 +54,7 @@ async def overview(run: Run) -> Overview:
     loaded = tuple(dict.fromkeys(each.tool for each in state.loaded.values()))
     in_context = set(loaded)
     unloaded = {
-        tool.id: estimate_tokens(definition)
-        for tool in tools
-        if tool.id not in in_context and (definition := run.session.definition(tool))
+        tool.id: tool.wire.tokens for tool in tools if tool.id not in in_context and run.session.definition(tool)
     }
     scale = context_size(run) / max(rendering.tokens, 1)
     parts = (system, rendering.prefix_tokens - system, found, rendering.tokens - rendering.prefix_tokens - found)

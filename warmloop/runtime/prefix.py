@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from warmloop.conversation.encoding import Json, digest, estimate_tokens, plain_copy
+from warmloop.conversation.encoding import Json, digest, plain_copy
 from warmloop.conversation.entries import Delivery, Prefix, RewriteReason, StepDown
 from warmloop.conversation.errors import ModelError
 from warmloop.policies.delivery import SERVER_DELIVERIES, Feature, defers, is_small, possible
@@ -34,9 +34,9 @@ async def wanted_delivery(run: Run) -> Delivery:
 
 def _is_small(session: Session, most_tokens: int | None) -> bool:
     deferrable = (
-        estimate_tokens(definition)
+        tool.wire.tokens
         for tool in session.catalog
-        if not (tool.pinned or session.settings.permissions.denies(tool)) and (definition := session.definition(tool))
+        if not (tool.pinned or session.settings.permissions.denies(tool)) and session.definition(tool)
     )
     return is_small(deferrable, most_tokens)
 

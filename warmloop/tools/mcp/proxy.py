@@ -15,7 +15,7 @@ from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, Too
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
-from warmloop.conversation.encoding import Json, estimate_tokens, plain_copy, to_text
+from warmloop.conversation.encoding import Json, plain_copy, to_text
 from warmloop.policies.permissions import Permissions
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools import lookup
@@ -91,7 +91,7 @@ class Proxy:
         await self._connections.settled()
         scores, runners_up, missed = await lookup.find(catalog, permissions, arguments, self._is_usable)
         hits = list(scores)
-        found = [hits[index] for index in lookup.affordable([estimate_tokens(tool.wire.definition) for tool in hits])]
+        found = [hits[index] for index in lookup.affordable([tool.wire.tokens for tool in hits])]
         lines = lookup.instructions(catalog, (tool.server for tool in found if tool.server not in self._introduced))
         self._introduced.update(tool.server for tool in found)
         if found and self._list_found:
