@@ -41,11 +41,10 @@ class Progress:
     last_event: int
     usage: Usage
     cost: float | None
-    seconds: float
     stalls: int
     """Crashes since a tool last succeeded."""
 
-    def after(self, new_entries: Sequence[Entry], event_count: int, seconds: float) -> Self:
+    def after(self, new_entries: Sequence[Entry], event_count: int) -> Self:
         usage, cost = self.usage, self.cost
         for entry in new_entries:
             if isinstance(entry, Reply | SideRequest):
@@ -57,7 +56,6 @@ class Progress:
             last_event=self.last_event + event_count,
             usage=usage,
             cost=cost,
-            seconds=seconds,
             stalls=0 if has_advanced else self.stalls,
         )
 
@@ -74,7 +72,7 @@ def claim(connection: sa.Connection, job: str, max_stalls: float) -> tuple[Row |
     started = {"run": run.id, "number": number, "name": "run_started", "data": as_json({"attempt": attempt})}
     connection.execute(_ADD_EVENTS, started)
     usage = Usage(**json.loads(run.usage))
-    return run, Progress(run.id, run.conversation, job, length, number, usage, run.cost, run.seconds, run.stalls)
+    return run, Progress(run.id, run.conversation, job, length, number, usage, run.cost, run.stalls)
 
 
 def append(
@@ -85,7 +83,7 @@ def append(
     new_events: Sequence[StoredEvent],
     seconds: float,
 ) -> Progress:
-    after = before.after(new_entries, len(new_events), seconds)
+    after = before.after(new_entries, len(new_events))
     expected = {"of_job": before.job, "had_log": before.log_length, "had_event": before.last_event}
     changes: dict[str, object] = {"log_length": after.log_length, "last_event": after.last_event}
     changes |= {"usage": as_json(after.usage), "cost": after.cost, "seconds": seconds, "stalls": after.stalls}
