@@ -1,3 +1,4 @@
+import asyncio
 import gzip
 import json
 import os
@@ -39,6 +40,18 @@ def dataset():
             return [json.loads(line) for line in lines]
 
     return read
+
+
+@pytest.fixture
+def skip_ahead():
+    """Move the event loop's clock on. A deadline that is long, and skipped to, never fires early on a slow machine."""
+
+    def skip(seconds):
+        loop = asyncio.get_running_loop()
+        before = loop.time
+        loop.time = lambda: before() + seconds
+
+    return skip
 
 
 @pytest.fixture

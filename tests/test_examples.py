@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
 import uuid
 from pathlib import Path
 
@@ -51,7 +52,11 @@ async def test_mcp_with_approvals(api, example, capsys, monkeypatch, tmp_path):
 
 
 async def test_web_service_loses_nothing_when_a_browser_leaves(api, example, free_tcp_port):
-    api.script, api.latency = lambda turn: Say(f"Re: {turn.prompt}"), 0.2
+    def reply(turn):
+        may_reply.wait(60)
+        return Say(f"Re: {turn.prompt}")
+
+    api.script, may_reply = reply, threading.Event()
     service = example("web_service")
     server = uvicorn.Server(uvicorn.Config(service.app, host="127.0.0.1", port=free_tcp_port, log_config=None))
     stays, leaves = (f"/chats/{uuid.uuid4()}" for _ in range(2))
@@ -63,6 +68,7 @@ async def test_web_service_loses_nothing_when_a_browser_leaves(api, example, fre
         try:
             async with browser.stream("POST", leaves, json={"prompt": "Bye"}):
                 assert (await browser.post(leaves, json={"prompt": "Too soon"})).status_code == 409
+            may_reply.set()
             streamed = await browser.post(stays, json={"prompt": "Hello"})
             for run in list(service.runs.values()):
                 await run

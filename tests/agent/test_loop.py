@@ -150,10 +150,15 @@ def quick_retries(monkeypatch):
 
 @pytest.mark.parametrize("fault", [429, 500, 503, 529, "drop", "close", "stall", "error"])
 async def test_transient_faults_are_retried_and_the_partial_reply_is_disowned(
-    api, make_agent, events_of, quick_retries, fault
+    api, make_agent, quick_retries, skip_ahead, fault
 ):
-    api.script = [Fail(fault), Say("Whole")]
-    seen = await events_of(make_agent(client=api.client(timeout=0.5)), "Go")
+    def note(event):
+        seen.append(event)
+        if fault == "stall" and [each for each in seen if isinstance(each, events.TextDelta)] == [event]:
+            asyncio.get_running_loop().call_later(0.02, skip_ahead, 20)
+
+    api.script, seen = [Fail(fault), Say("Whole")], []
+    await make_agent(client=api.client(timeout=20)).run("Go", on_event=note)
 
     [retrying] = [index for index, event in enumerate(seen) if isinstance(event, events.Retrying)]
     assert "".join(event.text for event in seen[retrying:] if isinstance(event, events.TextDelta)) == "Whole"

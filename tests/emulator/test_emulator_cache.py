@@ -3,7 +3,7 @@ import pytest
 from emulator_bodies import MODEL, assistant, body, call, deferred, result, text, user
 from emulator_client import CATALOG, MARKER, SEARCH, Chat, post
 
-from warmloop.testing import Emulator, Say, Use
+from warmloop.testing import Emulator, Reply, Say, Use
 
 PREFIX = 1003  # 2,500 bytes, and three tokens for the block.
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
@@ -114,13 +114,14 @@ async def test_a_prewarm_writes_and_counting_does_not(api, bill):
 
 
 async def test_requests_that_arrive_before_the_writer_answers_all_write(api, bill):
-    api.latency = 0.5
+    api.script = lambda turn: Reply(Say("12345"), latency=3600 if turn.prompt == "Slow" else 0)
     async with anyio.create_task_group() as group:
-        for _ in range(3):
-            group.start_soon(bill, cached())
-    api.latency = 0
-    await bill(cached())
-    assert [r.usage["cache_creation_input_tokens"] for r in api.requests] == [PREFIX, PREFIX, PREFIX, 0]
+        group.start_soon(bill, cached(user("Slow")))
+        while not api.requests:  # noqa: ASYNC110
+            await anyio.sleep(0.005)
+        assert [await bill(cached()), await bill(cached())] == [(0, PREFIX), (PREFIX, 0)]
+        group.cancel_scope.cancel()
+    assert api.requests[0].usage["cache_creation_input_tokens"] == PREFIX
 
 
 @pytest.mark.parametrize("delivery", ["eager", "reference", "dispatch"])

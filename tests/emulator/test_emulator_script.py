@@ -159,9 +159,10 @@ async def test_a_status_fails_once_with_its_headers_and_code():
 )
 async def test_a_stream_breaks_once_after_its_200(how, error, caplog):
     with Emulator([Fail(how), Say("Hello")]) as api:
-        chat = Chat(api.client(max_retries=0, timeout=0.5))
+        chat = Chat(api.client(max_retries=0, timeout=httpx2.Timeout(60, read=0.5 if how == "stall" else 60)))
         with pytest.raises(error):
             await chat.say("Go")
+        chat.client = api.client(max_retries=0)
         assert await chat.say() == "Hello"
     assert not caplog.records
 

@@ -134,12 +134,12 @@ async def test_one_dropped_connection_is_no_evidence(behind):
     assert losses(await behind(meddle).run("Go")) == {}
 
 
-async def test_a_probe_with_no_answer_means_the_dispatcher_and_an_unknown_cost(behind, monkeypatch):
+async def test_a_probe_with_no_answer_means_the_dispatcher_and_an_unknown_cost(behind, skip_ahead):
     async def meddle(path, body):
         if body.get("max_tokens") == 1:
+            skip_ahead(probe.DEADLINE_SECONDS)
             await anyio.sleep_forever()
 
-    monkeypatch.setattr(probe, "DEADLINE_SECONDS", 0.05)
     result = await behind(meddle).run("Go")
 
     assert (result.text, delivery(result), result.cost) == ("Done", "dispatch", None)

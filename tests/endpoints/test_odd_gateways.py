@@ -77,22 +77,21 @@ async def test_a_400_that_does_not_recur_costs_no_feature(api, behind, settings)
 
 
 @pytest.mark.parametrize("hangs", [False, True])
-async def test_an_outage_does_not_undo_what_a_probe_has_shown(api, behind, monkeypatch, hangs):
+async def test_an_outage_does_not_undo_what_a_probe_has_shown(api, behind, skip_ahead, hangs):
     async def meddle(path, body):
-        if is_down and len(api.requests) > 1:
-            return await anyio.sleep_forever() if hangs and not is_turn(body) else error(502)
-        return None
+        if is_down and hangs and not is_turn(body):
+            skip_ahead(probe.DEADLINE_SECONDS)
+            await anyio.sleep_forever()
+        return error(502) if is_down else None
 
     agent, is_down = behind(meddle), False
     api.script = [Say("Hi")]
     await agent.run("Hello")
-    with monkeypatch.context() as patch:
-        patch.setattr(probe, "DEADLINE_SECONDS", 0.05)
-        api.script = [Search("refund_order"), Say("Done")]
-        conversation = (await agent.run("Go")).conversation
-        is_down = True
-        with pytest.raises(ModelError, match="502"):
-            await agent.run("More", conversation)
+    api.script = [Search("refund_order"), Say("Done")]
+    conversation = (await agent.run("Go")).conversation
+    is_down = True
+    with pytest.raises(ModelError, match="502"):
+        await agent.run("More", conversation)
 
     is_down = False
     api.clock.advance(60)

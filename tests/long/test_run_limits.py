@@ -79,20 +79,15 @@ async def test_the_time_limit_goes_by_the_clock_between_turns(api, make_agent):
     assert ((await agent.run("Go")).status, len(turns(api))) == ("max_seconds", 3)
 
 
-async def test_the_time_limit_interrupts_a_tool_whose_outcome_is_then_unknown(api, make_agent):
-    started = anyio.Event()
-
+async def test_the_time_limit_interrupts_a_tool_whose_outcome_is_then_unknown(api, make_agent, skip_ahead):
     @tool
     async def hang() -> str:
         """Never end."""
-        started.set()
+        skip_ahead(30)
         await anyio.sleep_forever()
 
-    api.script = [Call("hang"), Say("Sorry")]
-    conversation = (await make_agent(tools=[hang], max_turns=1, tool_timeout=0.01).run("Warm up")).conversation
-    api.script, started = [Call("hang"), Say("Sorry")], anyio.Event()
-    assert (await make_agent(tools=[hang], max_seconds=0.5).run("Go", conversation)).status == "max_seconds"
-    assert started.is_set()
+    api.script, conversation = [Call("hang"), Say("Sorry")], Conversation()
+    assert (await make_agent(tools=[hang], max_seconds=30).run("Go", conversation)).status == "max_seconds"
     assert (await make_agent(tools=[hang]).run(conversation=conversation)).text == "Sorry"
     assert "outcome is unknown" in str(api.requests[-1].body["messages"][-1])
 

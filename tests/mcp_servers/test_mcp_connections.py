@@ -73,8 +73,8 @@ async def test_a_hung_server_delays_one_search_only(rough, serving, monkeypatch,
         assert await returns_at_once(served.connections.settled)
         assert await returns_at_once(served.connections.ready)
         program.set()
-        await eventually(lambda: served.names == ["reply"])
-        assert not served.connections.failures
+        await eventually(lambda: not served.connections.failures)
+        assert served.names == ["reply"]
 
 
 async def test_a_server_that_never_answers_is_given_up_on(rough, serving):
