@@ -2,6 +2,7 @@ import asyncio
 import gzip
 import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,11 @@ from warmloop.testing import Emulator
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 AMBIENT = ("ANTHROPIC_", "ENABLE_TOOL_SEARCH", "OTEL_", "AWS_", "AZURE_", "GOOGLE_", "CLOUD", "CLAUDE_", "WARMLOOP_")
+
+
+def pytest_configure():
+    """A shell's background job ignores SIGINT, and so would the processes that tests start and interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

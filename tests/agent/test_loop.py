@@ -282,7 +282,6 @@ def test_ctrl_c_in_run_sync_leaves_a_conversation_that_can_go_on(api):
     api.script = [Call("hang", {}), Say("Recovered")]
     program = f"""
 import os, signal, anyio, anthropic, warmloop
-signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @warmloop.tool
 async def hang() -> None:
