@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from functools import partial
 
+import anyio.to_thread
+
 from warmloop.conversation.blocks import text_block, text_of
 from warmloop.conversation.encoding import Json, digest, estimate_tokens
 from warmloop.conversation.entries import Answer, Discovery, Note, Preload
@@ -24,7 +26,8 @@ async def search(run: Run, call_id: str, arguments: Json) -> None:
     """Answer a call to `search_tools`."""
     session, catalog = run.session, run.session.catalog
     await session.connections.settled()
-    hits, runners_up, missed = await lookup.find(catalog, run.permissions, arguments, partial(_is_usable, run))
+    find = partial(lookup.find, catalog, run.permissions, arguments, partial(_is_usable, run))
+    hits, runners_up, missed = await anyio.to_thread.run_sync(find, abandon_on_cancel=True)
 
     # Nothing is awaited from here until the answer is recorded, so searches made together never load a tool twice.
     new = unseen(run, hits)

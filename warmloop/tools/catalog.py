@@ -90,11 +90,6 @@ class Catalog:
     def __len__(self) -> int:
         return len(self._own) + sum(map(len, self._contents.listed.values()))
 
-    @property
-    def may_block(self) -> bool:
-        """Whether the next search has to build the index, or to call an embedder or a ranker."""
-        return self._contents.index is None or self._embeddings is not None or self._ranker is not None
-
     def get(self, name: str) -> Tool | None:
         """Return the tool with this id or wire name."""
         with self._changing:

@@ -6,8 +6,6 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-import anyio.to_thread
-
 from warmloop.conversation.encoding import Json, from_model
 from warmloop.policies.compaction import within_budget
 from warmloop.policies.permissions import Permissions
@@ -18,7 +16,6 @@ from warmloop.tools.tool import Tool
 MOST_TOOLS = 25
 _HITS = 5
 _MOST_NEEDS = 10
-_QUICK_QUERY_CHARS = 200
 _MOST_TOKENS = 25_000
 _INSTRUCTION_CHARS = 2_000
 _LISTED_SERVERS = 60
@@ -66,18 +63,8 @@ class Found(NamedTuple):
     """The needs that no tool serves."""
 
 
-async def find(
-    catalog: Catalog, permissions: Permissions, arguments: Json, is_usable: Callable[[Tool], object]
-) -> Found:
-    """Carry out the arguments of a search. Most take under a millisecond, and only the others get a thread."""
-    search = partial(_find, catalog, permissions, arguments, is_usable)
-    may_read_every_tool = arguments.get("regex") or permissions.denied or permissions.only is not None
-    if catalog.may_block or may_read_every_tool or len(arguments["query"]) > _QUICK_QUERY_CHARS:
-        return await anyio.to_thread.run_sync(search, abandon_on_cancel=True)
-    return search()
-
-
-def _find(catalog: Catalog, permissions: Permissions, arguments: Json, is_usable: Callable[[Tool], object]) -> Found:
+def find(catalog: Catalog, permissions: Permissions, arguments: Json, is_usable: Callable[[Tool], object]) -> Found:
+    """Carry out the arguments of a search. It may block."""
     regex, limit, server = arguments.get("regex", False), arguments.get("limit"), arguments.get("server")
     if server not in catalog.directory:
         server = None  # models invent these, and the query alone still says what is needed

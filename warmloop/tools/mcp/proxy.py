@@ -89,7 +89,9 @@ class Proxy:
         """A schema is sent each time that it is found, since we can't see what the client's context still holds."""
         catalog, permissions = self._catalog, self._permissions
         await self._connections.settled()
-        scores, runners_up, missed = await lookup.find(catalog, permissions, arguments, self._is_usable)
+        scores, runners_up, missed = await anyio.to_thread.run_sync(
+            lookup.find, catalog, permissions, arguments, self._is_usable, abandon_on_cancel=True
+        )
         hits = list(scores)
         found = [hits[index] for index in lookup.affordable([tool.wire.tokens for tool in hits])]
         lines = lookup.instructions(catalog, (tool.server for tool in found if tool.server not in self._introduced))
