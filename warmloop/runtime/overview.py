@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+import anyio.to_thread
+
 from warmloop.conversation.encoding import estimate_tokens
 from warmloop.conversation.log import Conversation
 from warmloop.runtime.compaction import context_size
@@ -52,12 +54,14 @@ async def overview(run: Run) -> Overview:
     system = estimate_tokens(state.prefix.system + state.prefix.directory)
     found = sum(estimate_tokens(each.definition) for name, each in state.loaded.items() if not state.prefix.holds(name))
     loaded = tuple(dict.fromkeys(each.tool for each in state.loaded.values()))
-    in_context = set(loaded)
-    unloaded = {
-        tool.id: tool.wire.tokens for tool in tools if tool.id not in in_context and run.session.definition(tool)
-    }
+    unloaded = await anyio.to_thread.run_sync(_sizes, run, tools, set(loaded), abandon_on_cancel=True)
     scale = context_size(run) / max(rendering.tokens, 1)
     parts = (system, rendering.prefix_tokens - system, found, rendering.tokens - rendering.prefix_tokens - found)
     system, pinned, found, messages = (round(max(part, 0) * scale) for part in parts)
     window = run.session.model.window
     return Overview(window, system, pinned, found, messages, sum(unloaded.values()), loaded, tuple(unloaded))
+
+
+def _sizes(run: Run, tools: list[Tool], but: set[str]) -> dict[str, int]:
+    """The first time, this repairs every schema."""
+    return {tool.id: tool.wire.tokens for tool in tools if tool.id not in but and run.session.definition(tool)}
