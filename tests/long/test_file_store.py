@@ -177,3 +177,9 @@ async def test_a_run_that_is_refused_at_once_creates_no_file(make_agent, tmp_pat
     with pytest.raises(ConversationError, match="needs a prompt"):
         await make_agent().run(None, store=FileStore(tmp_path / "mistyped.jsonl"))
     assert not (tmp_path / "mistyped.jsonl").exists()
+
+
+@pytest.mark.parametrize("conversation", [None, Conversation()])
+async def test_warming_the_prefix_alone_saves_nothing(make_agent, path, conversation):
+    assert await make_agent(system="A rule. " * 1_000).warm(conversation, store=FileStore(path))
+    assert not path.exists()

@@ -198,7 +198,7 @@ class Agent(Settings[ContextT]):
         """
         async with self._running(self._session, conversation or Conversation(), options) as run:
             if run.state.prefix is None:
-                run = run if conversation is None else replace(run, conversation=Conversation(), store=None)
+                run = replace(run, conversation=Conversation(), store=None)  # its prompt is made up
                 await prepare_prefix(run)
             return await refresh(run)
 
