@@ -40,6 +40,12 @@ def test_old_habits_fade():
     assert after([600] * 10 + [10] * 300).breaks < 0.1
 
 
+@pytest.mark.parametrize(("old", "new", "ttl", "better"), [(600, 86_400, "1h", "5m"), (86_400, 600, "5m", "1h")])
+def test_a_chat_that_hardly_grows_still_follows_a_change_of_habit(old, new, ttl, better):
+    rhythm = after([old] * 100 + [new] * 12, ttl, growth=100)
+    assert better_ttl(rhythm, rhythm.at + new, rhythm.tokens, PRICES) == better
+
+
 @pytest.mark.parametrize(("ttl", "due", "most"), [("5m", 240, 23), ("1h", 3_540, 38)])
 def test_refreshes_come_just_before_a_lapse_until_they_add_up_to_a_write(ttl, due, most):
     rhythm = after([], ttl)

@@ -15,13 +15,14 @@ from warmloop.policies.models import Prices
 LIFETIMES: dict[Ttl, int] = {"5m": 300, "1h": 3600}
 
 _MEMORY_TOKENS = 300_000  # about two contexts, so that a change of habit shows within a few compactions
+_MEMORY_PAUSES = 8  # for a chat that hardly grows
 _MARGIN_TO_MOVE_UP, _MARGIN_TO_MOVE_DOWN = 1.5, 2  # each trip down and up again costs a lapse or two
 _REFRESH_AHEAD = 60  # seconds, for the request to get there
 
 
 @dataclass(frozen=True, slots=True)
 class Rhythm:
-    """A conversation's requests so far. The sums fade as it grows, so each request costs one step."""
+    """A conversation's requests so far. The sums fade as it grows and pauses, so each request costs one step."""
 
     at: float = -math.inf
     """When the last request began."""
@@ -55,7 +56,7 @@ class Rhythm:
     def after(self, at: float, tokens: int, ttl: Ttl | None) -> "Rhythm":
         """With one more request."""
         new, gap = (max(tokens - self.tokens, 0), at - self.at) if self.tokens else (0, 0)
-        kept = math.exp(-new / _MEMORY_TOKENS)
+        kept = math.exp(-new / _MEMORY_TOKENS - (gap >= LIFETIMES["5m"]) / _MEMORY_PAUSES)
         written = self.written * kept + new
         return Rhythm(
             at,
