@@ -83,6 +83,7 @@ def test_a_chat_keeps_its_conversation_through_ctrl_c_faults_and_a_restart(api, 
     chat.expect_exact("<stall>")
     chat.enter("fail")
     chat.expect_exact("invalid x-api-key")
+    chat.expect_exact("The prompt is kept")
     chat.enter("never sent\x03")
     chat.enter("/nonsense")
     chat.expect_exact("There is no command /nonsense")

@@ -212,6 +212,7 @@ def test_a_fault_loses_nothing_that_came_before_it(api, cli, stdin):
     code, _, err = cli(*saved, "Add")
     assert code == 1
     assert f"cost ${FileStore('c.json').load().cost:.4f}" in err
+    assert "The prompt is kept" in err.splitlines()[-1]
     code, out, err = cli(*saved)
     assert (code, out) == (0, "3\n")
     assert "call" not in err

@@ -16,7 +16,7 @@ from prompt_toolkit.patch_stdout import patch_stdout
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from warmloop.cli.approvals import asking
-from warmloop.cli.display import Display, spending
+from warmloop.cli.display import Display, noting_what_is_kept, spending
 from warmloop.cli.options import AgentFlags, build_agent
 from warmloop.cli.signals import cancelled_by
 from warmloop.cli.terminal import clean, one_line, say, say_error
@@ -90,7 +90,7 @@ class _Chat:
             say_error(error)
 
     async def _turn(self, prompt: str | None) -> None:
-        with Display(streaming=True) as display:
+        with Display(streaming=True) as display, noting_what_is_kept(self.conversation, "type /continue"):
             options = self.options | {"on_event": display.show}
             display.print_answer(await self.agent.run(prompt, self.conversation, **options))
 

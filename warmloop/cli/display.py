@@ -1,12 +1,16 @@
 """A run as it happens. The answer goes to stdout and all else to stderr, so a script can capture just the answer."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from warmloop.cli.terminal import clean, one_line, say
 from warmloop.conversation import events
 from warmloop.conversation.blocks import text_of
 from warmloop.conversation.encoding import to_text
+from warmloop.conversation.errors import ConfigError, ModelError
+from warmloop.conversation.log import Conversation
 from warmloop.conversation.result import Result, Status
 from warmloop.conversation.usage import Usage, add_known
 from warmloop.telemetry.legible import dollars, message_of
@@ -124,6 +128,17 @@ class Display:
         if self._line_is_open:
             print(file=self._out, flush=True)
             self._line_is_open = False
+
+
+@contextmanager
+def noting_what_is_kept(conversation: Conversation, how_to_go_on: str) -> Iterator[None]:
+    """After an error, a user may well think that the prompt is void."""
+    try:
+        yield
+    except (ModelError, ConfigError) as error:
+        if conversation.state.needs_reply:
+            error.add_note(f"The prompt is kept, and the model will still see it. To try it again, {how_to_go_on}.")
+        raise
 
 
 def spending(usage: Usage, cost: float | None) -> str:

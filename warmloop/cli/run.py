@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from warmloop.cli.approvals import allow_rule, asking, explain_pending
-from warmloop.cli.display import Display
+from warmloop.cli.display import Display, noting_what_is_kept
 from warmloop.cli.exits import exit_code
 from warmloop.cli.options import AgentFlags, build_agent
 from warmloop.conversation.encoding import Json
@@ -63,7 +63,10 @@ async def run_task(
         conversation = store.load()
     async with agent.client or nullcontext(), agent:
         with display:
-            with redirect_stdout(sys.stderr):  # what a tool prints is no part of the answer
+            with (
+                redirect_stdout(sys.stderr),  # what a tool prints is no part of the answer
+                noting_what_is_kept(conversation, "run with no prompt") if file else nullcontext(),
+            ):
                 result = await agent.run(prompt, conversation, **options)
             if not as_json:
                 display.print_answer(result)

@@ -33,6 +33,8 @@ def say(text: str, style: str = "") -> None:
 
 def say_error(error: Exception) -> None:
     say(f"error: {one_line(str(error))}", "red")
+    for note in getattr(error, "__notes__", ()):
+        say(one_line(note), "yellow")
 
 
 class WarningHandler(logging.Handler):
