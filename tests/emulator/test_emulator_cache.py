@@ -116,12 +116,13 @@ async def test_a_prewarm_writes_and_counting_does_not(api, bill):
 async def test_requests_that_arrive_before_the_writer_answers_all_write(api, bill):
     api.script = lambda turn: Reply(Say("12345"), latency=3600 if turn.prompt == "Slow" else 0)
     async with anyio.create_task_group() as group:
-        group.start_soon(bill, cached(user("Slow")))
-        while not api.requests:  # noqa: ASYNC110
+        for _ in range(2):
+            group.start_soon(bill, cached(user("Slow")))
+        while sum(bool(r.usage) for r in api.requests) < 2:  # noqa: ASYNC110
             await anyio.sleep(0.005)
         assert [await bill(cached()), await bill(cached())] == [(0, PREFIX), (PREFIX, 0)]
         group.cancel_scope.cancel()
-    assert api.requests[0].usage["cache_creation_input_tokens"] == PREFIX
+    assert [r.usage["cache_creation_input_tokens"] for r in api.requests] == [PREFIX, PREFIX, PREFIX, 0]
 
 
 @pytest.mark.parametrize("delivery", ["eager", "reference", "dispatch"])

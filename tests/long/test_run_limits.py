@@ -80,14 +80,18 @@ async def test_the_time_limit_goes_by_the_clock_between_turns(api, make_agent):
 
 
 async def test_the_time_limit_interrupts_a_tool_whose_outcome_is_then_unknown(api, make_agent, skip_ahead):
+    started = anyio.Event()
+
     @tool
     async def hang() -> str:
         """Never end."""
+        started.set()
         skip_ahead(30)
         await anyio.sleep_forever()
 
     api.script, conversation = [Call("hang"), Say("Sorry")], Conversation()
     assert (await make_agent(tools=[hang], max_seconds=30).run("Go", conversation)).status == "max_seconds"
+    assert started.is_set()
     assert (await make_agent(tools=[hang]).run(conversation=conversation)).text == "Sorry"
     assert "outcome is unknown" in str(api.requests[-1].body["messages"][-1])
 
