@@ -24,7 +24,7 @@ from recall import read_tools
 from warmloop import Agent, Tool
 from warmloop.runtime.builtin import SERVER_SEARCH_TOOLS
 from warmloop.testing import Emulator, Say, Use
-from warmloop.tools.wire import UnusableToolError
+from warmloop.tools.schema.wire import UnusableToolError
 
 SYSTEM, RESULT = "Answer briefly. " * 500, "A line of output. " * 56
 TASK = [

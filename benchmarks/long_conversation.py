@@ -19,9 +19,9 @@ import anyio
 from recall import read, read_tools
 
 from warmloop import Agent, Catalog, Compaction, Conversation
-from warmloop.runtime.knowledge import forget_all
+from warmloop.runtime.api.knowledge import forget_all
 from warmloop.testing import Emulator, Reply, Say, Use
-from warmloop.testing.models import find_model
+from warmloop.testing.api.models import find_model
 
 MINUTE, HOUR = 60, 3600
 SECONDS_PER_CALL = 5

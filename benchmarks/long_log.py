@@ -20,7 +20,7 @@ import anyio
 
 from warmloop import Agent, Compaction, Conversation, Tool, events
 from warmloop.conversation.entries import Delivery
-from warmloop.runtime.knowledge import forget_all
+from warmloop.runtime.api.knowledge import forget_all
 from warmloop.testing import Call, Emulator, Reply, Say, Use
 
 SYSTEM = "You keep the records. " * 100

@@ -15,8 +15,8 @@ from statistics import fmean
 from typing import Any
 
 from warmloop.tools.catalog import Catalog
-from warmloop.tools.evaluation import read_queries, score, try_query
-from warmloop.tools.jsonl import read_catalog, read_lines
+from warmloop.tools.quality.evaluation import read_queries, score, try_query
+from warmloop.tools.quality.jsonl import read_catalog, read_lines
 from warmloop.tools.search import fields, hits
 from warmloop.tools.tool import Tool
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from warmloop import Agent
-from warmloop.runtime.knowledge import forget_all
+from warmloop.runtime.api.knowledge import forget_all
 from warmloop.testing import Emulator
 
 DATA = Path(__file__).parents[2] / "shared" / "data"

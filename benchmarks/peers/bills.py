@@ -14,7 +14,7 @@ from peers.tables import table
 from peers.trial import start
 from peers.workloads import Workload
 from warmloop.testing import Fault
-from warmloop.testing.wire import count_tokens
+from warmloop.testing.api.wire import count_tokens
 
 DEFAULT_TRIGGER = 150_000
 PEER_SETTINGS = {

@@ -16,9 +16,9 @@ import catalog_size
 from recall import read, read_tools
 
 from warmloop import Tool
-from warmloop.testing.toolset import read_tool
-from warmloop.testing.wire import ApiError
-from warmloop.tools.wire import InvalidArgumentsError, UnusableToolError
+from warmloop.testing.api.toolset import read_tool
+from warmloop.testing.api.wire import ApiError
+from warmloop.tools.schema.wire import InvalidArgumentsError, UnusableToolError
 
 Json = dict[str, Any]
 

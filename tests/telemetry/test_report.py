@@ -7,7 +7,7 @@ from telemetry_shop import SYSTEM, TASK, TOOLS, answer, shop_tool
 from warmloop import Conversation, FileStore, Prices
 from warmloop.cli import main
 from warmloop.conversation.entries import Answer, Prefix, Prompt, Reply, Summary
-from warmloop.runtime.knowledge import forget_all
+from warmloop.runtime.api.knowledge import forget_all
 from warmloop.telemetry.report import write_report
 from warmloop.telemetry.report.estimate import with_everything_loaded
 from warmloop.telemetry.report.ledger import read_ledger

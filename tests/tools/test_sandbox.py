@@ -7,8 +7,8 @@ import pytest
 
 from warmloop.conversation.errors import ConfigError
 from warmloop.tools.sandbox import DEFINITION, CodeLimits, Sandbox
+from warmloop.tools.schema.wire import WireTool
 from warmloop.tools.tool import ToolError
-from warmloop.tools.wire import WireTool
 
 
 class Gate:

@@ -66,8 +66,8 @@ def open_source(flags: SourceFlags, *, semantic: bool = False) -> Source:
 
 def _configured(flags: SourceFlags) -> tuple[Catalog, Permissions]:
     from warmloop.tools.catalog import Catalog
-    from warmloop.tools.jsonl import read_catalog
     from warmloop.tools.mcp import mcp_servers
+    from warmloop.tools.quality.jsonl import read_catalog
 
     if sum(map(bool, (flags.mcp_config, flags.agent, flags.catalog))) != 1:
         raise ConfigError("say where the tools are with one of --mcp-config, --agent and --catalog")

@@ -16,7 +16,7 @@ from warmloop.conversation.errors import ConfigError
 from warmloop.telemetry.legible import dollars
 
 if TYPE_CHECKING:
-    from warmloop.runtime.checkup import Checkup
+    from warmloop.runtime.recovery.doctor import Checkup
 
 _STYLES = {True: "green", False: "yellow", None: "dim"}
 
@@ -39,7 +39,7 @@ async def doctor(
         as_json: Print one JSON object.
     """
     with importing():
-        from warmloop.runtime.checkup import check_up
+        from warmloop.runtime.recovery.doctor import check_up
 
     if not timeout > 0:
         raise ConfigError(f"--timeout must be above zero, not {timeout:g}")

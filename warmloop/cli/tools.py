@@ -35,7 +35,7 @@ def list_(*, flags: SourceFlags = _NO_FLAGS, server: str | None = None, json: As
     Args:
         server: Show each tool of this server.
     """
-    from warmloop.tools.lint import tokens
+    from warmloop.tools.quality.lint import tokens
 
     source = open_source(flags)
     _require_server(source, server)
@@ -78,7 +78,7 @@ def search(
         server: Search this server only.
         regex: The query is a regular expression.
     """
-    from warmloop.tools.lint import tokens
+    from warmloop.tools.quality.lint import tokens
     from warmloop.tools.search import worth_showing
     from warmloop.tools.tool import ToolError
 
@@ -111,7 +111,7 @@ def search(
 @app.command(sort_key=2)
 def lint(*, flags: SourceFlags = _NO_FLAGS, json: AsJson = False) -> int:
     """Find what makes tools hard to find or dear to load. Fails only if one can't be used at all."""
-    from warmloop.tools.lint import Rule, findings, near_twins
+    from warmloop.tools.quality.lint import Rule, findings, near_twins
 
     source = open_source(flags)
     tools = source.tools
@@ -137,7 +137,7 @@ def eval_(
     Args:
         file: JSON Lines, each with a "query" and the names of the tools that it should find, as "gold".
     """
-    from warmloop.tools.evaluation import read_queries, score, try_query
+    from warmloop.tools.quality.evaluation import read_queries, score, try_query
 
     source = open_source(flags, semantic=semantic)
     queries = read_queries(file, source.catalog)

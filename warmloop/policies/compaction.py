@@ -7,7 +7,7 @@ from warmloop.conversation.entries import Entry, Prompt, Reply, SideRequest, Sum
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.state import Item, Round
 from warmloop.conversation.usage import Usage
-from warmloop.policies.cache import Rhythm
+from warmloop.policies.cache.ttl import Rhythm
 
 DEFAULT_TRIGGER = 150_000
 SUMMARY_TOKENS = 8_000

@@ -20,11 +20,11 @@ from warmloop.conversation.log import Conversation
 from warmloop.conversation.result import OutputT, Result
 from warmloop.conversation.usage import Bill
 from warmloop.runtime import blocking
-from warmloop.runtime.compaction import compact_now
+from warmloop.runtime.cache.refresh import refresh
+from warmloop.runtime.context.compaction import compact_now
 from warmloop.runtime.loop import drive
 from warmloop.runtime.output import Output
 from warmloop.runtime.overview import Overview, available_tools, overview
-from warmloop.runtime.refreshing import refresh
 from warmloop.runtime.run import Run
 from warmloop.runtime.session import Session, background_tasks, open_session
 from warmloop.runtime.settings import Settings

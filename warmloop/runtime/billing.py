@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 
 from warmloop.conversation.encoding import Json, estimate_tokens
 from warmloop.conversation.usage import UNKNOWN_USAGE, Bill, CacheDiagnosis, Usage, add_known
+from warmloop.policies.cache.diagnosis import Exchange, Purpose, diagnose
+from warmloop.policies.cache.first_requests import Opening, beside_others
 from warmloop.policies.delivery import Feature
-from warmloop.policies.diagnosis import Exchange, Purpose, diagnose
-from warmloop.policies.openings import Opening, beside_others
 from warmloop.runtime.run import Run
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.tool import Tool

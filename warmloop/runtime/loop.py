@@ -13,10 +13,10 @@ from warmloop.conversation.entries import Note, Prompt, Reply
 from warmloop.conversation.errors import ConfigError, ConversationError
 from warmloop.conversation.result import Result, Status, ToolCall
 from warmloop.runtime import output, tracing
-from warmloop.runtime.calls import abandon_calls, answer_calls
-from warmloop.runtime.compaction import compact_now
-from warmloop.runtime.gate import decided
-from warmloop.runtime.refreshing import Refresher, refresher
+from warmloop.runtime.cache.refresh import Refresher, refresher
+from warmloop.runtime.calls.gate import decided
+from warmloop.runtime.calls.scheduling import abandon_calls, answer_calls
+from warmloop.runtime.context.compaction import compact_now
 from warmloop.runtime.run import Run
 from warmloop.runtime.turn import take_turn
 

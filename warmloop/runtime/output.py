@@ -6,8 +6,8 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from warmloop.conversation.encoding import Json, to_text
 from warmloop.conversation.errors import ConfigError
-from warmloop.tools.arguments import describe_problems
-from warmloop.tools.strict import mark_strict
+from warmloop.tools.schema.arguments import describe_problems
+from warmloop.tools.schema.strict import mark_strict
 
 ATTEMPTS = 3
 

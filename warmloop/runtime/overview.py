@@ -6,9 +6,9 @@ import anyio.to_thread
 
 from warmloop.conversation.encoding import estimate_tokens
 from warmloop.conversation.log import Conversation
-from warmloop.runtime.compaction import context_size
-from warmloop.runtime.prefix import settle_prefix, wanted_delivery
-from warmloop.runtime.rendering import render
+from warmloop.conversation.rendering import render
+from warmloop.runtime.context.compaction import context_size
+from warmloop.runtime.context.prefix import settle_prefix, wanted_delivery
 from warmloop.runtime.run import Run
 from warmloop.tools.tool import Tool
 

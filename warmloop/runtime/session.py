@@ -10,8 +10,8 @@ from anyio.abc import TaskGroup
 
 from warmloop.conversation.encoding import Json
 from warmloop.policies.models import Model, model_named
-from warmloop.runtime.endpoint import Endpoint, default_client
-from warmloop.runtime.knowledge import Knowledge, knowledge_of
+from warmloop.runtime.api.endpoint import Endpoint, default_client
+from warmloop.runtime.api.knowledge import Knowledge, knowledge_of
 from warmloop.runtime.settings import Settings
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.catalog import Catalog

@@ -7,17 +7,19 @@ from warmloop.conversation.blocks import text_block
 from warmloop.conversation.entries import Delivery, Prompt, Reply, SideRequest
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.events import Retrying
-from warmloop.policies import evidence
 from warmloop.policies.delivery import PART_OF_THE_PREFIX, SERVER_DELIVERIES, Feature, possible
-from warmloop.policies.fallback import Inquiry
-from warmloop.runtime import detection, discovery, warmth
-from warmloop.runtime.compaction import compact_if_due
-from warmloop.runtime.failures import RequestError
-from warmloop.runtime.model import Request, next_request, send
-from warmloop.runtime.offer import Offer, offer_for
-from warmloop.runtime.options import settle_options
-from warmloop.runtime.prefix import settle_prefix, wanted_delivery
-from warmloop.runtime.refusals import cure
+from warmloop.policies.fallback import usage_checks as evidence
+from warmloop.policies.fallback.rejections import Inquiry
+from warmloop.runtime.api.errors import RequestError
+from warmloop.runtime.cache import ttl as warmth
+from warmloop.runtime.context import discovery
+from warmloop.runtime.context.compaction import compact_if_due
+from warmloop.runtime.context.options import settle_options
+from warmloop.runtime.context.prefix import settle_prefix, wanted_delivery
+from warmloop.runtime.context.server_catalog import Offer, offer_for
+from warmloop.runtime.recovery import detection
+from warmloop.runtime.recovery.rejections import cure
+from warmloop.runtime.request import Request, next_request, send
 from warmloop.runtime.run import Run
 
 _MOST_REPEATS = 2

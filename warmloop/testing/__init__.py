@@ -4,11 +4,11 @@ It imports nothing from the rest of warmloop, or it would share the mistakes tha
 """
 
 from warmloop.testing.emulator import Emulator
-from warmloop.testing.faults import Fault
+from warmloop.testing.gateway.faults import Fault
 from warmloop.testing.record import Request, assert_extends
+from warmloop.testing.script.steps import Call, Fail, Replay, Reply, Say, Script, Search, Step, Use
+from warmloop.testing.script.turn import ToolResult, Turn
 from warmloop.testing.settings import Clock
-from warmloop.testing.steps import Call, Fail, Replay, Reply, Say, Script, Search, Step, Use
-from warmloop.testing.turn import ToolResult, Turn
 
 __all__ = [
     "Call",

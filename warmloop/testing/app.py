@@ -10,14 +10,14 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from warmloop.testing import gateway
-from warmloop.testing.endpoint import Answer, Endpoint
-from warmloop.testing.faults import Fault
-from warmloop.testing.platforms import Route
+from warmloop.testing.api.endpoint import Answer, Endpoint
+from warmloop.testing.api.stream import to_events
+from warmloop.testing.api.wire import ApiError, ScriptError, StagedError
+from warmloop.testing.gateway import proxy
+from warmloop.testing.gateway.faults import Fault
+from warmloop.testing.gateway.platforms import Route
 from warmloop.testing.record import Request
 from warmloop.testing.settings import Settings
-from warmloop.testing.stream import to_events
-from warmloop.testing.wire import ApiError, ScriptError, StagedError
 
 
 class App:
@@ -40,7 +40,7 @@ class App:
             answer = self._answer(request, route, content, faults)
         except ApiError as error:
             request.error, request.refused = error.message, not isinstance(error, StagedError)
-            request.status, body = gateway.report_error(faults, error, request.body)
+            request.status, body = proxy.report_error(faults, error, request.body)
             content = to_json(route.error(body | {"request_id": headers["request-id"]}))
             response = Response(content, request.status, headers | error.headers, "application/json")
             await response(scope, receive, send)
@@ -67,7 +67,7 @@ class App:
 def _stream(answer: Answer, route: Route, faults: set[Fault]) -> tuple[str, bytes]:
     events = answer.recorded or to_events(answer.message, cut=answer.cut)
     if Fault.LATE_USAGE in faults and not answer.recorded:
-        events[0]["message"]["usage"] = gateway.scale(events[0]["message"]["usage"], 0)
+        events[0]["message"]["usage"] = proxy.scale(events[0]["message"]["usage"], 0)
     if answer.failure:
         events = events[: max(len(events) - 4, 1)]  # Short of the last block's last delta.
         events += [answer.failure.as_error().body()] if answer.failure.how == "error" else []

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from warmloop.testing.app import App
-from warmloop.testing.platforms import Platform
+from warmloop.testing.gateway.platforms import Platform
 from warmloop.testing.server import Server
 from warmloop.testing.settings import Settings
 

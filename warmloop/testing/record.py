@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 
-from warmloop.testing.health import Outline
-from warmloop.testing.models import find_model
-from warmloop.testing.prompt import Reader
-from warmloop.testing.wire import ApiError, Json
+from warmloop.testing.api.health import Outline
+from warmloop.testing.api.models import find_model
+from warmloop.testing.api.prompt import Reader
+from warmloop.testing.api.wire import ApiError, Json
 
 
 @dataclass

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterable, Mapping
 
-from warmloop.testing.faults import Fault
+from warmloop.testing.api.response import Summary
+from warmloop.testing.gateway.faults import Fault
 from warmloop.testing.record import Request
-from warmloop.testing.response import Summary
-from warmloop.testing.steps import Script
+from warmloop.testing.script.steps import Script
 
 
 class Clock:

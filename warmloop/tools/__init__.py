@@ -3,7 +3,7 @@
 from warmloop.tools.connector import Connector
 from warmloop.tools.mcp import McpServer, mcp_servers
 from warmloop.tools.sandbox import CodeLimits
-from warmloop.tools.schema import UnusableToolError
+from warmloop.tools.schema.vocabulary import UnusableToolError
 from warmloop.tools.search import Hit
 
 __all__ = ["CodeLimits", "Connector", "Hit", "McpServer", "UnusableToolError", "mcp_servers"]

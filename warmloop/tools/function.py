@@ -18,7 +18,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from warmloop.conversation.encoding import Json, to_bytes
 from warmloop.conversation.errors import ConfigError, WarmloopError
-from warmloop.tools.arguments import describe_problems
+from warmloop.tools.schema.arguments import describe_problems
 from warmloop.tools.tool import CallContext, Tool, ToolError, running_call
 
 

@@ -11,7 +11,7 @@ from typing_extensions import TypeVar
 
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import ConfigError
-from warmloop.tools.wire import UnusableToolError, WireTool, wire_name
+from warmloop.tools.schema.wire import UnusableToolError, WireTool, wire_name
 
 ContextT = TypeVar("ContextT", covariant=True, default=Any)
 

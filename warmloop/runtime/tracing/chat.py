@@ -14,7 +14,7 @@ from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Summary
 from warmloop.conversation.errors import ModelError
 from warmloop.conversation.usage import Bill
-from warmloop.policies.diagnosis import Purpose, api_reason
+from warmloop.policies.cache.diagnosis import Purpose, api_reason
 from warmloop.runtime.tracing.opt_in import disclose, new_input
 from warmloop.telemetry import content, metrics, spans
 from warmloop.telemetry.logs import get_logger

@@ -28,7 +28,7 @@ from warmloop.telemetry.legible import message_of
 from warmloop.telemetry.logs import get_logger
 
 if TYPE_CHECKING:
-    from warmloop.runtime.gate import Outcome
+    from warmloop.runtime.calls.gate import Outcome
     from warmloop.runtime.run import Run
 
 log = get_logger(__name__)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from warmloop.conversation.entries import Reply
 from warmloop.conversation.usage import Usage
-from warmloop.policies.diagnosis import SPARE_THE_PREFIX
+from warmloop.policies.cache.diagnosis import SPARE_THE_PREFIX
 from warmloop.telemetry.report.ledger import Request, priced_as
 
 _LOSES_ALL = (

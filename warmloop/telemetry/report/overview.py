@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.usage import CacheDiagnosis, add_known
-from warmloop.policies.openings import REMEMBERED, Opening, beside_others
+from warmloop.policies.cache.first_requests import REMEMBERED, Opening, beside_others
 from warmloop.telemetry.report.ledger import Ledger, Misses, misses_by_cause, priced_as, read_ledger
 
 _WORTH_PINNING = 0.5

@@ -22,8 +22,8 @@ from warmloop.tools import lookup
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.mcp.connections import Connections
 from warmloop.tools.mcp.results import ServerResult
+from warmloop.tools.schema.wire import InvalidArgumentsError, WireTool
 from warmloop.tools.tool import Tool, ToolError
-from warmloop.tools.wire import InvalidArgumentsError, WireTool
 
 log = get_logger(__name__)
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from warmloop.tools.patterns import matcher
+from warmloop.tools.schema.patterns import matcher
 from warmloop.tools.search import fields
 from warmloop.tools.tool import Tool, ToolError
 

@@ -1,0 +1,1 @@
+"""The prompt cache: which TTL to use, and why a request missed."""

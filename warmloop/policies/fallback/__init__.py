@@ -1,0 +1,1 @@
+"""What an endpoint lacks, as its errors, its usage and probes show it."""

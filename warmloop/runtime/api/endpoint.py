@@ -1,0 +1,139 @@
+"""One attempt at one request. The SDK does auth, routing and framing; the body goes as the bytes that we made."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import anthropic
+import httpx2
+from anthropic import AsyncAnthropicBedrock, AsyncAnthropicBedrockMantle, AsyncAnthropicVertex, AsyncStream
+
+from warmloop.conversation.encoding import Json, from_model
+from warmloop.conversation.errors import ConfigError, ModelError
+from warmloop.policies.retry import Failure
+from warmloop.runtime.api.errors import RequestError, as_our_errors, web_page
+from warmloop.runtime.api.stream import StreamReader
+from warmloop.runtime.settings import Client
+from warmloop.tools.connector import Connector
+
+AFFINITY_HEADER = "x-litellm-session-id"
+"""LiteLLM sends all requests with one value of this to one backend, and so to one cache."""
+
+_MEGABYTE = 1_000_000
+
+_sending = ContextVar("warmloop_sending", default=False)
+
+
+def default_client() -> anthropic.AsyncAnthropic:
+    try:
+        return anthropic.AsyncAnthropic()
+    except httpx2.InvalidURL:
+        # The parser's own words may quote a password.
+        raise ConfigError("ANTHROPIC_BASE_URL is not a valid URL: check its host and port") from None
+
+
+class Endpoint:
+    def __init__(self, client: Client, connectors: Sequence[Connector] = ()) -> None:
+        if client.base_url.scheme not in ("http", "https") or not client.base_url.host:
+            raise ConfigError("the client's base URL (ANTHROPIC_BASE_URL) must start with https:// or http://")
+        logging.getLogger("anthropic._base_client").addFilter(_is_not_our_body)
+        self.url = str(client.base_url)
+        self.public_url = str(client.base_url.copy_with(userinfo=b"", query=None))
+        self.is_anthropic = client.base_url.host == "api.anthropic.com"
+        is_bedrock = isinstance(client, AsyncAnthropicBedrock | AsyncAnthropicBedrockMantle)
+        is_vertex = isinstance(client, AsyncAnthropicVertex)
+        self.provider = "aws.bedrock" if is_bedrock else "gcp.vertex_ai" if is_vertex else "anthropic"
+        self.body_limit = _MEGABYTE * (128 if self.is_anthropic else 20 if is_bedrock else 30)
+        self.deferral_beta = "tool-search-tool-2025-10-19" if isinstance(client, AsyncAnthropicBedrock) else None
+        self.client_betas = str(client.default_headers.get("anthropic-beta", ""))
+        self._client = client
+        self._connectors = connectors
+        self._rewrites_body = is_bedrock or is_vertex
+
+    async def stream(
+        self, body: bytes, headers: Mapping[str, str], reader: StreamReader, on_start: Callable[[], None]
+    ) -> Mapping[str, str]:
+        """Feed a whole response to `reader`, and return its headers."""
+        with _unlogged(), as_our_errors(self._connectors):
+            # With `object`, and no other type, the SDK hands each event over as parsed.
+            events: AsyncStream[Any] = await self._client.post(
+                "/v1/messages", **self._arguments(body, headers), stream=True, stream_cls=AsyncStream[object]
+            )
+            async with events:
+                on_start()
+                try:
+                    if (whole := await _whole_message(events.response)) is not None:
+                        for event in _events_of(whole):
+                            reader.feed(event)
+                    async for event in events:
+                        reader.feed(event)
+                except (ValueError, LookupError, TypeError, AttributeError) as error:
+                    raise RequestError(Failure(f"the response's stream is malformed: {error!r}", 200)) from error
+        if not reader.is_complete:
+            raise RequestError(Failure("the response's stream ended before its message did", 200))
+        response_headers: Mapping[str, str] = events.response.headers
+        return response_headers
+
+    async def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> Json:
+        with _unlogged(), as_our_errors(self._connectors):
+            try:
+                response = await self._client.post(path, **self._arguments(body, headers))
+            except json.JSONDecodeError:
+                response = None
+        if not isinstance(response, dict):
+            raise RequestError(Failure("the response is not a JSON object", 200))
+        return response
+
+    def _arguments(self, body: bytes, headers: Mapping[str, str]) -> dict[str, Any]:
+        payload = {"body": json.loads(body)} if self._rewrites_body else {"content": body}
+        return {**payload, "cast_to": object, "options": {"headers": headers, "max_retries": 0}}
+
+
+def _is_not_our_body(record: logging.LogRecord) -> bool:
+    """At DEBUG, the SDK logs each request's body, with its prompts and a connector's token."""
+    return not (_sending.get() and str(record.msg).startswith("Request options"))
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    token = _sending.set(True)
+    try:
+        yield
+    finally:
+        _sending.reset(token)
+
+
+async def _whole_message(response: httpx2.Response) -> Json | None:
+    """Some gateways ignore `stream`, or send errors with a 200. `None` if this is a stream, however it is labelled."""
+    if not any(kind in response.headers.get("content-type", "") for kind in ("json", "html")):
+        return None
+    await response.aread()
+    if page := web_page(response.text):
+        raise ModelError(f"the base URL seems wrong, since the endpoint answered with {page}")
+    if not response.text.lstrip().startswith("{"):
+        return None
+    body: Json = from_model(response.text)
+    if isinstance(body.get("content"), list):
+        return body
+    if body.keys() & {"error", "msg", "message", "detail"}:
+        raise anthropic.APIStatusError(response.text, response=response, body=body)
+    raise ModelError("the base URL seems wrong, since the endpoint's answer is not a message of the Messages API")
+
+
+def _events_of(message: Json) -> Iterator[Json]:
+    """A stream that says the same, so that a listener still gets the text."""
+    yield {"type": "message_start", "message": message | {"content": []}}
+    for index, block in enumerate(message["content"]):
+        kind = block["type"]
+        is_shown = kind in ("text", "thinking")
+        yield {
+            "type": "content_block_start",
+            "index": index,
+            "content_block": block | {kind: ""} if is_shown else block,
+        }
+        if is_shown:
+            yield {"type": "content_block_delta", "index": index, "delta": {"type": f"{kind}_delta", kind: block[kind]}}
+    yield {"type": "message_stop"}

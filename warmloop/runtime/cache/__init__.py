@@ -1,0 +1,1 @@
+"""Keeping the prompt cache warm. Nothing here changes what the model sees."""

@@ -1,0 +1,109 @@
+"""Renewing a conversation's cache by sending its last request again, for no output. Each refresh is billed."""
+
+import time
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
+
+import anyio
+
+from warmloop.conversation.entries import SideRequest
+from warmloop.conversation.errors import ModelError
+from warmloop.conversation.rendering import render
+from warmloop.conversation.state import Round
+from warmloop.conversation.usage import Bill
+from warmloop.policies.cache.ttl import allows_refresh, refresh_time
+from warmloop.policies.delivery import Feature
+from warmloop.runtime.cache import ttl as warmth
+from warmloop.runtime.request import next_request, send_unstreamed
+from warmloop.runtime.run import Run
+from warmloop.runtime.session import background_tasks
+from warmloop.telemetry.logs import get_logger
+
+log = get_logger(__name__)
+
+_WAIT_FOR_REFRESH = 10.0
+_NAP, _NAP_ON_ANOTHER_CLOCK = 5.0, 0.02
+
+
+async def refresh(run: Run) -> Bill | None:
+    """Renew the cache entries of the last request. Before any request, write the prefix."""
+    prefix_only = run.state.reply is None
+    if not _can_refresh(run) or (prefix_only and not render(run.conversation).prefix_tokens):
+        return None
+    async with warmth.prefix_written_once(run) as on_start:
+        response = await send_unstreamed(run, next_request(run, refresh=True, prefix_only=prefix_only))
+        on_start()
+    await run.append(SideRequest("refresh", response.bill))
+    return response.bill
+
+
+def _can_refresh(run: Run) -> bool:
+    state = run.state
+    if not (state.prefix and state.options and state.options.ttl) or Feature.CACHING in run.lost:
+        return False
+    if state.prefix.model != run.settings.model:
+        return False  # the next turn is a rewrite
+    # The request that a server call was waiting for would have the API run that call again.
+    resumes_server = any(isinstance(item.speech, Round) and item.speech.exclusive for item in state.context[-2:])
+    return not (state.awaits_server or resumes_server) and allows_refresh(state.prefix.settings | state.options.fields)
+
+
+class Refresher:
+    """One task for a whole run, so that a round of quick calls starts none."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._is_wanted = False
+        self._refreshes = 0
+        self._sending = anyio.Lock()
+        self._scope = anyio.CancelScope()
+
+    async def during(self, calls: Awaitable[None]) -> None:
+        """Keep the cache warm for as long as the calls take, and that is cheaper than writing it again."""
+        self._is_wanted, self._refreshes = True, 0
+        await calls
+        self._is_wanted = False
+        if self._sending.locked():  # it will be paid for, so it should be counted
+            self._scope.deadline = anyio.current_time() + _WAIT_FOR_REFRESH
+            async with self._sending:
+                pass
+
+    async def watch(self) -> None:
+        # A test's clock can pass a deadline at any moment.
+        nap = _NAP if self._run.settings.clock is time.time else _NAP_ON_ANOTHER_CLOCK
+        while True:
+            await anyio.sleep(nap)
+            if self._is_wanted and self._is_due():
+                self._sending.acquire_nowait()
+                with anyio.CancelScope() as self._scope:
+                    if not await self._renew():
+                        self._is_wanted = False
+                self._sending.release()
+
+    def _is_due(self) -> bool:
+        run = self._run
+        rhythm, now, reply = warmth.rhythm_of(run.conversation), run.settings.clock(), run.state.reply
+        if not (reply and rhythm.is_warm(now)) or run.settings.limits.reached(run.turns, run.spent, 0):
+            return False
+        if reply.bill.usage.cache_read_input_tokens == reply.bill.usage.cache_creation_input_tokens == 0:
+            return False  # too short to cache, or the markers never arrived
+        warm_prefix = render(run.conversation).prefix_tokens if warmth.prefix_used_since(run, rhythm.at) else 0
+        due = refresh_time(rhythm, self._refreshes, warmth.prices(run), warm_prefix=warm_prefix)
+        return due is not None and now >= due
+
+    async def _renew(self) -> bool:
+        """Returns whether another refresh could be of use."""
+        self._refreshes += 1
+        try:
+            bill = await refresh(self._run)
+        except ModelError as error:
+            log.warning("A refresh failed, and the cache is left to lapse.", status=error.status)
+            return False
+        return bill is not None and bill.usage.cache_read_input_tokens != 0
+
+
+@asynccontextmanager
+async def refresher(run: Run) -> AsyncIterator[Refresher]:
+    async with background_tasks() as tasks:
+        tasks.start_soon((made := Refresher(run)).watch)
+        yield made

@@ -1,0 +1,1 @@
+"""Answering the calls in a reply."""

@@ -1,0 +1,69 @@
+"""Calls that a script makes pass the same gate as any other. They are logged, but never enter the context."""
+
+import json
+from contextlib import nullcontext, suppress
+from itertools import count
+from typing import Any
+
+import anyio
+
+from warmloop.conversation.blocks import text_of
+from warmloop.conversation.encoding import Json, to_text
+from warmloop.conversation.entries import Answer
+from warmloop.conversation.events import CallFinished
+from warmloop.conversation.result import ToolCall
+from warmloop.runtime.calls import gate
+from warmloop.runtime.calls.gate import Cleared, Outcome, Waiting
+from warmloop.runtime.calls.results import as_content, failure
+from warmloop.runtime.run import Run
+from warmloop.tools.schema.wire import InvalidArgumentsError
+from warmloop.tools.tool import Content, Tool, ToolError
+
+
+async def run_script(run: Run, script: ToolCall) -> Outcome:
+    assert run.session.sandbox
+    numbers, asking, changing = count(1), anyio.Lock(), anyio.Lock()
+    unfinished: set[str] = set()
+
+    async def execute(cleared: Cleared) -> Outcome:
+        if not cleared.tool.read_only:
+            unfinished.add(cleared.call.id)  # and stays so if the script ends first
+        outcome = await gate.execute(run, cleared)
+        if not outcome.may_be_running:
+            unfinished.discard(cleared.call.id)
+        return outcome
+
+    async def call_tool(name: str, arguments: Json) -> Any:
+        if (tool := await gate.find_tool(run, name)) is None:
+            raise ToolError(f"No tool named {name[:200]!r} is available.")
+        call = ToolCall(f"{script.id}.{next(numbers)}", tool.id, arguments)
+        async with nullcontext() if tool.read_only else changing:
+            if unfinished and not tool.read_only:
+                raise ToolError(gate.MAY_RACE)
+            async with asking:
+                verdict = await gate.clear(run, tool, call, None)
+            if isinstance(verdict, Waiting):
+                verdict = Outcome(call, failure("This call needs approval. Make it directly, not from code."))
+            outcome = await execute(verdict) if isinstance(verdict, Cleared) else verdict
+        blocks, is_error = tuple(outcome.content.blocks), outcome.content.is_error
+        run.record(Answer(call.id, blocks, is_error))
+        run.emit(CallFinished(outcome.call, blocks, is_error, outcome.exception))
+        await run.save()
+        return _value(tool, outcome)
+
+    printed = await run.session.sandbox.run(script.arguments["code"], list(run.state.loaded), call_tool)
+    return Outcome(script, as_content(printed), may_be_running=bool(unfinished))
+
+
+def _value(tool: Tool, outcome: Outcome) -> Any:
+    text = text_of(outcome.content.blocks)
+    if isinstance(outcome.exception, InvalidArgumentsError):
+        raise ToolError(f"{text} The schema is {to_text(tool.wire.definition['input_schema'])}")
+    if outcome.content.is_error:
+        raise ToolError(text)
+    if outcome.value is None or isinstance(outcome.value, str):
+        return outcome.value and text
+    if not isinstance(outcome.value, Content) or text.lstrip().startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+    return text

@@ -1,0 +1,1 @@
+"""What happens when an endpoint rejects a request, or lacks a feature."""

@@ -1,0 +1,91 @@
+"""The documented features that warmloop uses, each judged by token counts where a 200 would prove nothing."""
+
+from warmloop.conversation.blocks import text_block
+from warmloop.policies.delivery import Feature
+from warmloop.policies.fallback import probes as probe
+from warmloop.runtime.recovery.doctor.examiner import Exam, Question, Verdict
+
+_TOKENS = 600
+_SMALL_TOOL = probe.tool("small", defer_loading=True)
+_BIG_TOOL = probe.tool("found", _TOKENS, defer_loading=True)
+
+
+async def usage_fields(exam: Exam) -> Verdict:
+    if miscount := exam.run.lost.get(Feature.USAGE):
+        return False, miscount
+    names = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+    missing = [name for name in names if getattr(exam.baseline, name) is None]
+    return not missing, f"not reported: {', '.join(missing)}" if missing else "input, output, reads and writes"
+
+
+async def deferral(exam: Exam) -> Verdict:
+    small, big = [
+        await exam.input_tokens(probe.control() | {"tools": [probe.tool("find"), tool]}, Feature.DEFERRAL)
+        for tool in (_SMALL_TOOL, _BIG_TOOL)
+    ]
+    return big - small < _TOKENS / 2, f"a deferred tool of {_TOKENS} tokens added {big - small:,}"
+
+
+async def references(exam: Exam) -> Verdict:
+    tools = [probe.tool("find"), _SMALL_TOOL, _BIG_TOOL]
+    small, big = [
+        await exam.input_tokens({"tools": tools, "messages": [probe.GREETING, *probe.search(name)]}, Feature.DEFERRAL)
+        for name in ("small", "found")
+    ]
+    return big - small > _TOKENS / 2, f"a reference to {_TOKENS} tokens added {big - small:,}"
+
+
+async def server_search(exam: Exam) -> Verdict:
+    """A model can't be made to search, so this replays a search. A gateway that fakes the tool drops those."""
+    if exam.results["deferral"] is False:
+        return False, "needs deferral"
+    search_tool = probe.using(Feature.SERVER_SEARCH)["tools"][0]
+    prompt = {"tools": [search_tool, _BIG_TOOL], "messages": [probe.GREETING]}
+    before = await exam.input_tokens(prompt, Feature.SERVER_SEARCH)
+    found = [{"type": "tool_reference", "tool_name": "found"}]
+    result = {"type": "tool_search_tool_search_result", "tool_references": found}
+    search = [
+        {"type": "server_tool_use", "id": "srvtoolu_1", "name": search_tool["name"], "input": {"query": "found"}},
+        {"type": "tool_search_tool_result", "tool_use_id": "srvtoolu_1", "content": result},
+        text_block("OK"),
+    ]
+    messages = [probe.GREETING, {"role": "assistant", "content": search}, probe.GREETING]
+    added = await exam.input_tokens(prompt | {"messages": messages}, Feature.SERVER_SEARCH) - before
+    return added > _TOKENS / 2, f"a search that found {_TOKENS} tokens added {added:,}"
+
+
+async def cache_reads(exam: Exam) -> Verdict:
+    prompt = probe.control() | {"system": exam.cacheable()}
+    await exam.cache_read(prompt)
+    read = await exam.cache_read(prompt)
+    return read > exam.run.session.model.cache_minimum / 2, f"a repeated request read {read:,} tokens"
+
+
+async def one_hour_ttl(exam: Exam) -> Verdict:
+    response = await exam.ask(probe.control() | {"system": exam.cacheable("1h")})
+    if not (response.message.get("usage") or {}).get("cache_creation") or not response.bill.usage.total_input_tokens:
+        return None, "accepted, but responses don't say how long a write lasts"
+    written = response.bill.usage.cache_creation_1h_input_tokens
+    return written > 0, f"{written:,} tokens were written for an hour"
+
+
+async def strict_tools(exam: Exam) -> Verdict:
+    await exam.ask(probe.using(Feature.STRICT))
+    return True, "accepted"
+
+
+async def structured_output(exam: Exam) -> Verdict:
+    await exam.ask(probe.using(Feature.STRUCTURED_OUTPUT))
+    return True, "accepted"
+
+
+CHECKS: tuple[Question, ...] = (
+    usage_fields,
+    deferral,
+    references,
+    server_search,
+    cache_reads,
+    one_hour_ttl,
+    strict_tools,
+    structured_output,
+)

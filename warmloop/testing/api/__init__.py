@@ -1,0 +1,1 @@
+"""The emulated Messages API: what it accepts, caches, bills and answers."""

@@ -1,0 +1,219 @@
+"""One message, checked and measured by itself, so that the work is done once however often it is resent.
+
+Error paths here start inside the message; the caller knows its index.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json
+
+from warmloop.testing.api.wire import (
+    ApiError,
+    Json,
+    check_fields,
+    count_tokens,
+    digest,
+    extra_input,
+    read_marker,
+    unknown_tag,
+)
+
+BLOCK_TOKENS = 3
+IMAGE_TOKENS = 1600
+THINKING = ("thinking", "redacted_thinking")
+CALL_ID = re.compile(r"[a-zA-Z0-9_-]+")
+SCHEMA_LINE = re.compile(r'^\{"name": ?".*"input_schema":.*\}$', re.MULTILINE)
+
+# Each type's required fields, and the names of its optional ones.
+SHAPES: dict[str, tuple[dict[str, Any], str]] = {
+    "text": ({"text": str}, "cache_control citations"),
+    "image": ({"source": dict}, "cache_control transformations"),
+    "document": ({"source": dict}, "cache_control citations context title"),
+    "search_result": ({"content": list, "source": str, "title": str}, "cache_control citations"),
+    "container_upload": ({"file_id": str}, "cache_control"),
+    "thinking": ({"thinking": str, "signature": str}, ""),
+    "redacted_thinking": ({"data": str}, ""),
+    "tool_use": ({"id": str, "name": str, "input": dict}, "cache_control caller toolset_name"),
+    "server_tool_use": ({"id": str, "name": str, "input": dict}, "cache_control caller"),
+    "tool_result": ({"tool_use_id": str}, "cache_control content is_error status toolset_name"),
+    "tool_reference": ({"tool_name": str}, "cache_control"),
+    "tool_search_tool_result": ({"tool_use_id": str, "content": dict}, "cache_control"),
+    "compaction": ({}, "cache_control content encrypted_content signature tool_changes"),
+    "tool_addition": ({"tool": dict}, "cache_control"),
+    "tool_removal": ({"tool": dict}, "cache_control"),
+}
+# What may stand where. An assistant message may also hold types that are newer than this table.
+PLACES = {
+    "user": ("text", "image", "document", "search_result", "container_upload", "tool_result"),
+    "tool_result": ("text", "image", "document", "search_result", "tool_reference"),
+    "system": ("text", "tool_addition", "tool_removal"),
+    "prefix": ("text",),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    role: str
+    type: str
+    data: Json
+    tokens: int
+    exact: int
+    """What the cache sees: key order counts in schemas and in a call's input."""
+    loose: int
+    """What a thinking signature sees: key order doesn't count."""
+    markers: tuple[int, ...] = ()
+    references: tuple[str, ...] = ()
+    quoted: tuple[str, ...] = ()
+    """The tools whose definitions it holds as text."""
+    tool_tokens: int = 0
+    has_image: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    blocks: tuple[Block, ...]
+    data: Json
+    extras: tuple[tuple[int, str, str], ...]
+    """Unknown fields, as (block index, type, name): refused, unless the emulator itself sent them."""
+
+
+def as_blocks(content: Any) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+
+
+def text_of(block: Json) -> str:
+    """The text of a text block or a tool result."""
+    if block["type"] == "tool_result":
+        return "\n".join(part["text"] for part in as_blocks(block.get("content")) if part["type"] == "text")
+    return str(block["text"]) if block["type"] == "text" else ""
+
+
+def fingerprints(role: str, data: Json) -> tuple[int, int]:
+    """The exact and the loose digest of a block or a tool."""
+    loose = digest(role, json.dumps(_bare(data), sort_keys=True))
+    return digest(loose, data.get("input"), data.get("input_schema")), loose
+
+
+def read_message(data: Any) -> Message:
+    optional = {"clear_at": object, "output_config": dict}
+    is_system = isinstance(data, dict) and data.get("role") == "system"
+    check_fields(data, "", {"role": str, "content": str | list}, optional if is_system else {})
+    role = data["role"]
+    if role not in ("user", "assistant", "system"):
+        raise ApiError("role: Input should be 'user', 'assistant' or 'system'")
+    content = as_blocks(data["content"] or None)
+    blocks = tuple(read_block(role, block, f"content.{index}") for index, block in enumerate(content))
+    extras = tuple((index, b["type"], name) for index, b in enumerate(content) for name in _extras(b))
+    return Message(role, blocks, data, extras)
+
+
+def read_block(role: str, data: Any, path: str) -> Block:
+    markers = _check_block(role, data, path)
+    kind = data["type"]
+    parts = _check_result(data, path) if kind == "tool_result" else []
+    for index, part in enumerate(parts):
+        markers = read_marker(part, f"{path}.content.{index}") + markers
+    quoted = _quoted_definitions(text_of(data)) if role == "user" else []
+    return Block(
+        role,
+        kind,
+        data,
+        BLOCK_TOKENS + _measure(data),
+        *fingerprints(role, data),
+        markers=markers,
+        references=tuple(_references(data, parts, path)),
+        quoted=tuple(name for name, _ in quoted),
+        tool_tokens=sum(tokens for _, tokens in quoted),
+        has_image=any(block["type"] == "image" for block in (data, *parts)),
+    )
+
+
+def _check_block(place: str, data: Any, path: str) -> tuple[int, ...]:
+    check_fields(data, path, {"type": str}, None)
+    kind = data["type"]
+    if kind not in PLACES.get(place, (kind,)) or (place, kind) == ("assistant", "tool_result"):
+        raise ApiError(unknown_tag(path, kind))
+    if kind in SHAPES:
+        check_fields(data, f"{path}.{kind}", SHAPES[kind][0], None)
+        if place != "assistant" and (extras := _extras(data)):
+            raise ApiError(extra_input(f"{path}.{kind}.{extras[0]}"))
+    if kind == "text" and not data["text"]:
+        raise ApiError(f"{path}: text content blocks must be non-empty")
+    if kind == "text" and place in ("user", "prefix") and data["text"].isspace():
+        raise ApiError(f"{path}: text content blocks must contain non-whitespace text")
+    if kind == "tool_use" and not CALL_ID.fullmatch(data["id"]):
+        raise ApiError(f"{path}.tool_use.id: String should match pattern '^{CALL_ID.pattern}$'")
+    if kind == "tool_use" and not isinstance(data.get("caller", {}), dict):
+        raise ApiError(f"{path}.tool_use.caller: Input should be a valid dictionary")
+    return read_marker(data, path)
+
+
+def _check_result(data: Json, path: str) -> list[Json]:
+    content = data.get("content", "")
+    if not isinstance(content, str | list):
+        raise ApiError(f"{path}.tool_result.content: Input should be a valid list")
+    parts = as_blocks(content or None)
+    for index, part in enumerate(parts):
+        _check_block("tool_result", part, f"{path}.tool_result.content.{index}")
+    if data.get("is_error") and not parts:
+        raise ApiError(f"{path}.tool_result: content cannot be empty if `is_error` is true")
+    if len({part["type"] == "tool_reference" for part in parts}) == 2:
+        raise ApiError(f"{path}: Tool definitions/code execution functions cannot be mixed with other content")
+    return parts
+
+
+def _extras(data: Json) -> list[str]:
+    if data["type"] not in SHAPES:
+        return []
+    required, optional = SHAPES[data["type"]]
+    return [name for name in data if name not in ("type", *required, *optional.split())]
+
+
+def _references(data: Json, parts: list[Json], path: str) -> list[str]:
+    if data["type"] == "tool_search_tool_result":
+        parts = data["content"].get("tool_references", [])
+        for index, part in enumerate(parts):
+            _check_block("tool_result", part, f"{path}.content.tool_references.{index}")
+    if data["type"] == "tool_addition" and data["tool"].get("type") == "tool_reference":
+        return [str(data["tool"].get("name"))]
+    return [part["tool_name"] for part in parts if part["type"] == "tool_reference"]
+
+
+def _quoted_definitions(text: str) -> list[tuple[str, int]]:
+    found = []
+    for line in SCHEMA_LINE.findall(text):
+        try:
+            found.append((from_json(line)["name"], count_tokens(line)))
+        except ValueError:
+            continue  # A definition that was cut short has not been shown.
+    return found
+
+
+def _bare(data: Json) -> Json:
+    """Without markers, and without the spellings that the API treats alike."""
+    bare = {key: value for key, value in data.items() if key != "cache_control" and value is not None}
+    if bare.get("type") == "tool_result":
+        bare["content"] = [_bare(part) for part in as_blocks(bare.get("content") or None)]
+        bare.setdefault("is_error", False)
+    return bare
+
+
+def _measure(data: Json) -> int:
+    match data:
+        case {"type": "text", "text": text} | {"type": "thinking", "thinking": text}:
+            return count_tokens(text)
+        case {"type": "image"} | {"type": "document", "source": {"type": "base64" | "url" | "file"}}:
+            return IMAGE_TOKENS
+        case {"type": "tool_use" | "server_tool_use"}:
+            return count_tokens(data["name"]) + count_tokens(data["input"])
+        case {"type": "tool_result"}:
+            return sum(map(_measure, as_blocks(data.get("content"))))
+        case {"type": "tool_reference" | "tool_search_tool_result"}:
+            return 0  # Counted once the definitions are known.
+        case {"type": "compaction"}:
+            return count_tokens(data.get("content") or "")
+    return count_tokens(_bare(data))

@@ -1,0 +1,165 @@
+"""One response: the server's loop of sampling, compacting and searching, with each iteration billed."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from warmloop.testing.api.blocks import as_blocks, text_of
+from warmloop.testing.api.cache import SHORT, Bill, breakpoints
+from warmloop.testing.api.calls import open_server_calls
+from warmloop.testing.api.prompt import Prompt
+from warmloop.testing.api.rules import compaction_trigger
+from warmloop.testing.api.search import INPUTS, run_search
+from warmloop.testing.api.wire import BYTES_PER_TOKEN, Json, count_tokens
+from warmloop.testing.script.player import Player, Sample, ask
+from warmloop.testing.script.steps import Say, Step
+from warmloop.testing.script.turn import Turn
+
+MAX_ITERATIONS = 10
+SUMMARY_REQUEST = re.compile(r"<summary>\s*</summary>")
+SUMMARY_FILLER = "The user's requests so far were carried out with the tools, and their results were noted. "
+
+Summary = Step | Callable[[Turn], Step] | None
+
+
+def asks_for_summary(prompt: Prompt) -> bool:
+    texts = [text_of(block.data) for block in prompt.tail if block.type == "text"]
+    return bool(texts and SUMMARY_REQUEST.search(texts[-1]))
+
+
+@dataclass
+class Response:
+    prompt: Prompt
+    player: Player
+    bill: Bill
+    new_id: Callable[[str], str]
+    think: Callable[[list[Json], list[Json]], Json] | None
+    """Signs a thinking block between what is written and what is coming, if the model thinks."""
+    summary: Summary
+
+    content: list[Json] = field(default_factory=list)
+    iterations: list[Json] = field(default_factory=list)
+    last: Sample = field(default_factory=lambda: Sample([]))
+    summaries: list[str] = field(default_factory=list)
+    played: bool = False
+    """Whether a step of the script was played."""
+
+    def write(self) -> None:
+        limit = self.prompt.body["max_tokens"]
+        if limit <= 1:
+            self._add(self.prompt, Sample([{"type": "text", "text": "I"}][:limit], "max_tokens"), think=False)
+        elif asks_for_summary(self.prompt):
+            self._add(self.prompt, self._summarise(self.prompt))
+        else:
+            self._run_searches([block.data for block in open_server_calls(self.prompt)])
+            self._loop()
+
+    def message(self) -> Json:
+        refusal = {"type": "refusal", "category": None, "explanation": None}
+        message = {
+            "id": self.new_id("msg"),
+            "type": "message",
+            "role": "assistant",
+            "model": self.prompt.model.name,
+            "content": self.content,
+            "stop_reason": self.stop_reason,
+            "stop_sequence": None,
+            "stop_details": refusal if self.stop_reason == "refusal" else None,
+            "usage": self.usage,
+        }
+        if self.prompt.body.get("context_management"):
+            message["context_management"] = {"applied_edits": []}
+        return message | self.last.fields
+
+    @property
+    def stop_reason(self) -> str:
+        calls = any(block["type"] == "tool_use" for block in self.last.content)
+        return self.last.stop_reason or ("tool_use" if calls else "end_turn")
+
+    @property
+    def usage(self) -> Json:
+        """The top-level counts add up the iterations, and leave compaction out."""
+        counted = [usage for usage in self.iterations if usage["type"] == "message"]
+        names = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens")
+        usage: Json = {name: sum(each[name] for each in counted) for name in names}
+        buckets = self.iterations[0]["cache_creation"]
+        usage["cache_creation"] = {name: sum(each["cache_creation"][name] for each in counted) for name in buckets}
+        return usage | {"service_tier": "standard"} | ({"iterations": self.iterations} if self._edit else {})
+
+    @property
+    def _edit(self) -> Json | None:
+        edits = (self.prompt.body.get("context_management") or {}).get("edits", [])
+        return next((edit for edit in edits if edit["type"] == "compact_20260112"), None)
+
+    def _loop(self) -> None:
+        for _ in range(MAX_ITERATIONS):
+            prompt = self.prompt.after(self.content)
+            edit = self._edit
+            if edit and prompt.tokens > compaction_trigger(edit) and not open_server_calls(prompt):
+                self._compact(prompt)
+                if edit.get("pause_after_compaction"):
+                    return
+                prompt = self.prompt.after(self.content)
+            self.played = True
+            sample = self.player.next(prompt)
+            self._add(prompt, sample)
+            searches = [block for block in sample.content if block.get("id") in sample.search_errors]
+            if sample.stop_reason or sample.failure or self.stop_reason == "tool_use":
+                return  # Any search among these blocks runs when the next request arrives.
+            if not self._run_searches(searches):
+                return
+        self.last.stop_reason = "pause_turn"
+
+    def _run_searches(self, calls: list[Json]) -> bool:
+        searches = [call for call in calls if call["type"] == "server_tool_use" and call["name"] in INPUTS]
+        errors = self.last.search_errors
+        self.content += [run_search(call, self.prompt.tools, errors.get(call["id"])) for call in searches]
+        return bool(searches)
+
+    def _summarise(self, prompt: Prompt) -> Sample:
+        turn = self.player.turn(prompt, summary=True)
+        step = ask(self.summary, turn) if callable(self.summary) else self.summary
+        if step is None:
+            tokens = min(max(prompt.tokens // 50, 40), 2000, prompt.body["max_tokens"] // 2)
+            filler = SUMMARY_FILLER * int(tokens * BYTES_PER_TOKEN / len(SUMMARY_FILLER))
+            step = Say(f"<summary>{filler}This is {self.new_id('summary')}.</summary>")
+        sample = self.player.perform(step, prompt, turn)
+        text = "".join(map(text_of, sample.content))
+        self.summaries.append(text.split("<summary>")[-1].partition("</summary>")[0].strip())
+        return sample
+
+    def _compact(self, prompt: Prompt) -> None:
+        self._summarise(prompt)
+        block = {"type": "compaction", "content": self.summaries[-1] or None}
+        self._add(prompt, Sample([block], "compaction"), think=False, kind="compaction")
+
+    def _add(self, prompt: Prompt, sample: Sample, *, think: bool = True, kind: str = "message") -> None:
+        points = breakpoints(self.prompt)
+        if prompt is not self.prompt:
+            # Past a compaction only the prefix's breakpoints are left; past a search the server adds one.
+            marked = {i: block.markers[-1] for i, block in enumerate(prompt.context) if block.markers}
+            searched = bool(points) and self.content[-1]["type"] == "tool_search_tool_result"
+            points = marked | ({len(prompt.context) - 1: SHORT} if searched else {})
+        if think and self.think and sample.content and sample.content[0]["type"] != "thinking":
+            sample.content.insert(0, self.think(self.content, sample.content))
+        output = self._fit(sample) if kind == "message" else count_tokens(self.summaries[-1])
+        self.iterations.append({"type": kind, **self.bill.charge(prompt, points), "output_tokens": output})
+        self.content += sample.content
+        self.last = sample
+
+    def _fit(self, sample: Sample) -> int:
+        """Cut a sample off at `max_tokens`, and give its size."""
+        limit: int = self.prompt.body["max_tokens"]
+        used = 0
+        for index, block in enumerate(sample.content):
+            size = count_tokens(block.get("text") or block.get("thinking") or block.get("input") or "") or 1
+            if used + size > limit:
+                sample.content[index + 1 :] = []
+                sample.stop_reason, sample.cut = "max_tokens", block["type"] == "tool_use"
+                if block["type"] == "text":
+                    room = int((limit - used) * BYTES_PER_TOKEN)
+                    kept = block["text"].encode()[:room].decode(errors="ignore")
+                    sample.content[index:] = as_blocks(kept or None)
+                return limit
+            used += size
+        return used

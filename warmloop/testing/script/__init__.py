@@ -1,0 +1,1 @@
+"""The scripted model: its steps, and how they are played."""

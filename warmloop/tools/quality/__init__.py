@@ -1,0 +1,1 @@
+"""How good a catalog is: its lint, and the recall of search on labelled queries."""

@@ -1,0 +1,95 @@
+"""How well search serves labelled queries. A label that names no tool is an error, never a silent miss."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from warmloop.conversation.encoding import Json
+from warmloop.conversation.errors import ConfigError
+from warmloop.tools.catalog import Catalog
+from warmloop.tools.quality.jsonl import read_lines
+from warmloop.tools.search import worth_showing
+from warmloop.tools.tool import Tool
+
+
+@dataclass(frozen=True)
+class Labelled:
+    query: str
+    gold: tuple[Tool, ...]
+    """The tools that it should find."""
+
+    def recall(self, found: Iterable[Tool]) -> float:
+        return len(set(found).intersection(self.gold)) / len(self.gold)
+
+
+@dataclass(frozen=True)
+class Trial:
+    labelled: Labelled
+    found: tuple[Tool, ...]
+    shown: tuple[Tool, ...]
+    """Those whose schemas a model would get."""
+
+    @property
+    def missed(self) -> list[Tool]:
+        return [tool for tool in self.labelled.gold if tool not in self.found]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Means over the queries. All but the last are percentages."""
+
+    recall: float
+    top_1: float
+    recall_shown: float
+    schemas_shown: float
+
+
+def read_queries(path: Path, tools: Iterable[Tool]) -> list[Labelled]:
+    """Read `{"query": ..., "gold": [...]}` from each line. A label is an id, `server/name` or a unique bare name."""
+    exact: dict[str, Tool] = {}
+    bare: dict[str, list[Tool]] = {}
+    for tool in tools:
+        exact |= dict.fromkeys((tool.id, tool.wire_name, f"{tool.server}/{tool.name}"), tool)
+        bare.setdefault(tool.name, []).append(tool)
+
+    def named(label: str) -> Tool:
+        match [exact[label]] if label in exact else bare.get(label, []):
+            case [tool]:
+                return tool
+            case [tool, *_]:
+                raise ConfigError(f"several tools are named {label!r}; add the server, as in '{tool.server}/{label}'")
+        raise ConfigError(f"no tool is named {label!r}")
+
+    def labelled(row: Json) -> Labelled:
+        query, gold = row.get("query"), row.get("gold")
+        labels: list[Any] = gold if isinstance(gold, list) else [gold]
+        if not isinstance(query, str) or not query.strip():
+            raise ConfigError('"query" must be text that is not blank')
+        if not labels or not all(isinstance(label, str) for label in labels):
+            raise ConfigError('"gold" must be the name of a tool, or a list of names')
+        return Labelled(
+            query, tuple(dict.fromkeys(named(label if label in exact else label.strip()) for label in labels))
+        )
+
+    if queries := list(read_lines(path, labelled)):
+        return queries
+    raise ConfigError(f"{path} holds no queries")
+
+
+def try_query(
+    catalog: Catalog, labelled: Labelled, limit: int = 5, where: Callable[[Tool], bool] | None = None
+) -> Trial:
+    hits = catalog.rank(labelled.query, limit, where=where)
+    found = tuple(hit.tool for hit in hits[:limit])
+    return Trial(labelled, found, tuple(hit.tool for hit in worth_showing(hits)))
+
+
+def score(trials: Sequence[Trial]) -> Scores:
+    return Scores(
+        recall=100 * fmean(each.labelled.recall(each.found) for each in trials),
+        top_1=100 * fmean(each.labelled.recall(each.found[:1]) > 0 for each in trials),
+        recall_shown=100 * fmean(each.labelled.recall(each.shown) for each in trials),
+        schemas_shown=fmean(len(each.shown) for each in trials),
+    )
