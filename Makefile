@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint r
 
 .PHONY: demo test integration check pin
 
-demo: .venv/.core
+demo: .venv/.demo
 	@$(BIN)/warmloop demo
 
 test: .venv/.dev
@@ -26,12 +26,12 @@ pin:
 	build/pin/bin/pip install --quiet --editable '.[dev,semantic]'
 	build/pin/bin/pip freeze --exclude-editable > requirements-dev.txt
 
-.venv/.core: pyproject.toml requirements-dev.txt
+.venv/.demo: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(INSTALL) .
+	$(INSTALL) '.[report]'
 	touch $@
 
-.venv/.dev: .venv/.core
+.venv/.dev: .venv/.demo
 	$(INSTALL) '.[dev]'
 	touch $@
 

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.integration
 USES = {
     "code": "from warmloop.tools.sandbox import Sandbox; Sandbox()",
     "otlp": "from warmloop.telemetry.export import exporting\nwith exporting(): pass",
+    "report": "import warmloop, warmloop.telemetry.report as r; r.write_report(warmloop.Conversation(), 'page.html')",
     "semantic": "from warmloop import Catalog; Catalog(semantic=True)",
     "worker": "from warmloop.worker import Worker",
 }

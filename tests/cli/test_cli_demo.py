@@ -1,4 +1,5 @@
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ from warmloop import ToolError
 from warmloop.cli.demo import show
 from warmloop.cli.demo.company import company
 from warmloop.cli.demo.task import model
-from warmloop.testing import Emulator
+from warmloop.testing import Emulator, Say
 
 
 def numbers(out, label):
@@ -56,6 +57,23 @@ def test_a_report_that_cannot_be_written_is_named(api, cli):
     code, _, err = cli("demo", "--live", "--report", "absent/page.html")
     assert code == 2
     assert "error: absent/page.html can't be written" in err
+
+
+@pytest.mark.parametrize("library", ["jinja2", "plotly"])
+def test_without_the_report_extra_all_but_the_page_works(api, cli, monkeypatch, library):
+    monkeypatch.setitem(sys.modules, library, None)
+    remedy = 'pip install ".[report]"'
+    api.script = model
+    code, out, _ = cli("demo", "--live")
+    assert (code, "Refunded $49.50" in out, remedy in out) == (0, True, True)
+
+    api.script = [Say("Hello")]
+    cli("run", "Hi", "--conversation", "saved.jsonl")
+    code, out, err = cli("report", "saved.jsonl")
+    assert (code, "Conversations: 1" in out, remedy in err) == (0, True, True)
+    code, _, err = cli("report", "saved.jsonl", "-o", "page.html")
+    assert (code, remedy in err) == (2, True)
+    assert not list(Path().glob("*.html"))
 
 
 def test_every_tool_of_the_company_works():

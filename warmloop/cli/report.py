@@ -33,22 +33,26 @@ def report(
 ) -> None:
     """Write a page about one saved conversation, or print tables about many.
 
+    The page needs the `report` extra. Without it, one conversation gets the tables too.
+
     Args:
         paths: Conversation files, or folders of them.
         database: The URL of a worker's database, to read its conversations too.
         conversation: The id of the one conversation to write a page about.
         output: Where the page goes. By default, warmloop-report.html.
     """
+    from warmloop.telemetry.report.overview import Overview
+    from warmloop.telemetry.report.page import NEEDS_EXTRA, has_extra
+
     if not (paths or database):
         raise ConfigError("give a conversation file, a folder of them, or --database")
     # A worker stores a conversation under its name, a tilde and a suffix.
     stored = _conversations(paths, database)
     found = (each for each in stored if conversation in (None, each.id, each.id.rpartition("~")[0]))
-    if conversation or output or (len(paths) == 1 and not database and not isdir(paths[0])):  # noqa: PTH112
+    is_about_one = conversation or (len(paths) == 1 and not database and not isdir(paths[0]))  # noqa: PTH112
+    if output or (is_about_one and has_extra()):
         _write_page(list(islice(found, 2)), output or Path("warmloop-report.html"), paths)
         return
-
-    from warmloop.telemetry.report.overview import Overview
 
     overview = Overview()
     for each in found:
@@ -56,6 +60,8 @@ def report(
     if not overview.conversations:
         raise ConfigError(_NONE)
     _print_tables(overview)
+    if not has_extra():
+        say(f"\n{NEEDS_EXTRA}", "yellow")
 
 
 def _conversations(paths: Sequence[Path], database: str | None) -> Iterator[Conversation]:

@@ -22,7 +22,7 @@ from warmloop.conversation.usage import Usage
 from warmloop.runtime.agent import Agent
 from warmloop.runtime.builtin import SEARCH_TOOLS
 from warmloop.telemetry.legible import dollars
-from warmloop.telemetry.report import write_report
+from warmloop.telemetry.report.page import NEEDS_EXTRA, has_extra, write_report
 from warmloop.testing import Emulator, Request
 
 _EMULATED = "The model is scripted and the tokens are emulated, by the API's cache rules."
@@ -167,5 +167,8 @@ def _line(label: str, cells: Sequence[str]) -> str:
 
 
 def _report(conversation: Conversation, path: Path, note: str) -> None:
+    if not has_extra():
+        print(NEEDS_EXTRA)
+        return
     write_report(conversation, path, note=note)
     print(f"A report of warmloop's run is in {one_line(str(path))}")

@@ -1,9 +1,7 @@
 """One conversation as one page, which loads nothing. All that the conversation wrote passes the template's escaping."""
 
+from importlib.util import find_spec
 from pathlib import Path
-
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from plotly.offline import get_plotlyjs
 
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.log import Conversation
@@ -13,9 +11,21 @@ from warmloop.telemetry.report.chart import figure
 from warmloop.telemetry.report.estimate import with_everything_loaded
 from warmloop.telemetry.report.ledger import misses_by_cause, read_ledger
 
+NEEDS_EXTRA = 'An HTML report needs the `report` extra: pip install ".[report]"'
+
+
+def has_extra() -> bool:
+    """Whether the libraries that the page needs are installed."""
+    return all(map(find_spec, ("jinja2", "plotly")))
+
 
 def write_report(conversation: Conversation, path: str | Path, note: str = "") -> None:
     """Write the page. `note` goes under its title, such as "emulated figures"."""
+    if not has_extra():
+        raise ConfigError(NEEDS_EXTRA)
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+    from plotly.offline import get_plotlyjs
+
     ledger, prefix, usage = read_ledger(conversation), conversation.state.prefix, conversation.usage
     diagnoses = [request.bill.cache for request in ledger.requests]
     loads_everything = prefix is not None and prefix.delivery == "eager"
