@@ -18,6 +18,9 @@ _MINIMUMS = {
     "claude-sonnet-5": 1_024,
     "claude-sonnet-4-6": 1_024,
     "claude-sonnet-4-5": 1_024,
+    "claude-opus-4-1": 1_024,
+    "claude-opus-4": 1_024,
+    "claude-sonnet-4": 1_024,
 }
 
 
@@ -61,6 +64,8 @@ class Model:
     """`None` for a name that doesn't say which Claude it is."""
     tiers: tuple[tuple[int, Prices], ...] = ()
     """The prices for prompts of over so many tokens, in rising order."""
+    max_output: int | None = None
+    """The largest `max_tokens` that the model takes, or `None` if that is unknown."""
 
     def prices(self, input_tokens: int = 0) -> Prices | None:
         return next((prices for start, prices in reversed(self.tiers) if input_tokens > start or not start), None)
@@ -75,18 +80,28 @@ def model_named(name: str, prices: Prices | None = None) -> Model:
     """Understands the platforms' spellings too, such as `us.anthropic.claude-sonnet-4-5-20250929-v1:0`."""
     model = Model(name)
     if match := _NAME.search(name.lower()):
-        plain = match[0].replace(".", "-")
+        plain = match[0].replace(".", "-").removesuffix("-0")
         major, minor, *_ = *map(int, re.findall(r"\d", plain)), 0
         minimum = _MINIMUMS.get(plain, 512 if major >= 5 else SAFE_MINIMUM)
-        model = _with_listing(Model(plain, cache_minimum=minimum, version=(major, minor)))
+        cap = _max_output(plain, (major, minor))
+        model = _with_listing(Model(plain, cache_minimum=minimum, version=(major, minor), max_output=cap))
     return replace(model, tiers=((0, prices),)) if prices else model
+
+
+def _max_output(name: str, version: tuple[int, int]) -> int:
+    if version >= (4, 6):
+        return 128_000
+    if version >= (3, 7):
+        return 32_000 if "opus" in name and version < (4, 5) else 64_000
+    return 8_192 if version >= (3, 5) else 4_096
 
 
 def _with_listing(model: Model) -> Model:
     import genai_prices  # takes 0.2 s
 
+    name = model.name.replace("mythos", "fable")  # they share prices and windows, and only Fable is always listed
     try:
-        listing = genai_prices.calc_price(genai_prices.Usage(), model.name, provider_id="anthropic")
+        listing = genai_prices.calc_price(genai_prices.Usage(), name, provider_id="anthropic")
     except LookupError:
         return model
     rates: list[Any] = [

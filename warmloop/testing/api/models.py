@@ -27,7 +27,7 @@ class Model:
 
     @property
     def max_output(self) -> int:
-        return 128_000 if self.version >= 4.6 else 64_000
+        return 128_000 if self.version >= 4.6 else 32_000 if self.name == "claude-opus-4-1" else 64_000
 
     @property
     def tool_prompt_tokens(self) -> int:
