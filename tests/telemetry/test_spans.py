@@ -9,6 +9,7 @@ import structlog
 from mcp import Client
 from mcp.server.lowlevel import Server
 from opentelemetry import trace
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON, ParentBased, TraceIdRatioBased
 from opentelemetry.trace import SpanKind, StatusCode
 from telemetry_shop import DELIVERIES, SWITCH, SYSTEM, TASK, TOOLS, answer, shop_tool
 
@@ -16,7 +17,6 @@ from warmloop import Compaction, Conversation, ModelError
 from warmloop.telemetry.metrics import Bounded
 from warmloop.testing import Call, Fail, Fault, Reply, Say, Search, Use
 from warmloop.tools.mcp import McpServer
-from warmloop.tools.mcp.muting import mute_sdk
 
 SERVERS = Path(__file__).parents[1] / "servers"
 SECRET = "hunter2-very-secret"
@@ -203,7 +203,9 @@ def test_a_label_takes_only_so_many_values():
     assert [label(each) for each in "abcab"] == ["a", "b", "_OTHER", "a", "b"]
 
 
-async def test_the_trace_reaches_an_mcp_server_as_one_span_for_the_call(api, shop, otel):
+async def test_the_trace_reaches_an_mcp_server_as_one_span_for_the_call(api, shop, otel, monkeypatch):
+    always = TraceIdRatioBased(1)
+    monkeypatch.setattr(ALWAYS_ON, "should_sample", ParentBased(always, local_parent_sampled=always).should_sample)
     server = McpServer("shop", command=sys.executable, args=[str(SERVERS / "shop.py"), "stdio"])
     api.script = lambda turn: Say(turn.results[0].text) if turn.results else Use("mcp__shop__caller", {})
     result = await shop(tools=[server], allowed_tools=["mcp__shop"], delivery="eager").run("Who calls?")
@@ -219,7 +221,6 @@ async def test_the_trace_reaches_an_mcp_server_as_one_span_for_the_call(api, sho
 
 
 async def test_the_hosts_own_mcp_calls_keep_the_sdks_spans(otel):
-    mute_sdk()
     async with Client(Server("empty"), mode="legacy"):
         assert otel.spans("MCP send initialize")
 
@@ -268,6 +269,8 @@ async def test_a_secret_reaches_no_span_metric_or_log(otel, run_with_secrets, ca
     assert caplog.records
     assert SECRET not in "".join([otel.text(), *(repr(vars(record)) for record in caplog.records)])
     assert capfd.readouterr().out == ""
+    assert [span.status.status_code for span in otel.spans("MCP send tools/call")] == [StatusCode.ERROR]
+    assert not [record for record in caplog.records if record.name.startswith("opentelemetry")]
     [event] = otel.spans("execute_tool explode")[0].events
     assert event.attributes["exception.type"] == "ValueError"
     assert "in explode" in event.attributes["exception.stacktrace"]

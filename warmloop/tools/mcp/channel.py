@@ -10,6 +10,7 @@ import anyio
 from mcp.shared.message import SessionMessage
 
 from warmloop.conversation.encoding import Json
+from warmloop.tools.mcp.muting import muted
 
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 
@@ -72,6 +73,7 @@ current_exchange: ContextVar[Exchange | None] = ContextVar("current_exchange", d
 def exchange() -> Iterator[Exchange]:
     token = current_exchange.set(current := Exchange())
     try:
-        yield current
+        with muted():
+            yield current
     finally:
         current_exchange.reset(token)

@@ -21,7 +21,7 @@ from warmloop.conversation.encoding import Json, plain_copy, to_text
 from warmloop.tools.mcp.channel import Channel, Exchange, Outgoing, current_exchange, exchange
 from warmloop.tools.mcp.http import answered, http_transport
 from warmloop.tools.mcp.listing import Listing
-from warmloop.tools.mcp.muting import mute_sdk
+from warmloop.tools.mcp.muting import filter_logs, seal_span
 from warmloop.tools.mcp.results import ServerResult, to_content
 from warmloop.tools.mcp.secrets import Secrets
 from warmloop.tools.mcp.server import Headers, McpServer, ServerError
@@ -50,7 +50,7 @@ class Session:
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         """Connect. Any exception, from the block too, leaves as a `ServerError`."""
-        mute_sdk()
+        filter_logs()
         with exchange() as handshake, self.channel.incoming, self.channel.received:
             try:
                 async with self._transport() as outgoing, AsyncExitStack() as stack:
@@ -59,7 +59,7 @@ class Session:
                         nullcontext((self.channel.received, outgoing)),
                         client_info=Implementation(name="warmloop", version=version("warmloop")),
                         message_handler=self._on_message,
-                        middleware=[_keep_raw_result],
+                        middleware=[seal_span, _keep_raw_result],
                         validate_tool_results=False,
                     )
                     await stack.enter_async_context(self._client)
