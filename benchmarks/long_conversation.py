@@ -19,7 +19,6 @@ import anyio
 from recall import read, read_tools
 
 from warmloop import Agent, Catalog, Compaction, Conversation
-from warmloop.runtime.api.knowledge import forget_all
 from warmloop.testing import Emulator, Reply, Say, Use
 from warmloop.testing.api.models import find_model
 
@@ -101,7 +100,6 @@ class Replayer:
         return [*script, Say("a" * max(task["answer_chars"], 1))]
 
     async def play(self, pauses: Sequence[float], **settings: Any) -> Outcome:
-        forget_all()
         conversation = Conversation()
         with Emulator() as self._api:
             api = self._api

@@ -20,7 +20,6 @@ import anyio
 
 from warmloop import Agent, Compaction, Conversation, Tool, events
 from warmloop.conversation.entries import Delivery
-from warmloop.runtime.api.knowledge import forget_all
 from warmloop.testing import Call, Emulator, Reply, Say, Use
 
 SYSTEM = "You keep the records. " * 100
@@ -65,7 +64,6 @@ def our_cpu() -> float:
 
 async def converse(delivery: Delivery, turns: int, compaction: Compaction, cpu: Callable[[], float] = float) -> Report:
     """Raises if a request is refused, fails to extend the last, or lacks the schema of a tool in use."""
-    forget_all()
     rng, conversation, progress = random.Random(1), Conversation(), []
     used: set[str] = set()
     seen: Counter[type] = Counter()

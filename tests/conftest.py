@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from warmloop import Agent
-from warmloop.runtime.api.knowledge import forget_all
 from warmloop.testing import Emulator
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -67,7 +66,6 @@ def api():
     with Emulator(thinking=True) as emulator:
         emulator.expect = {}
         yield emulator
-    forget_all()  # the next emulator may get the same port
     emulator.assert_healthy(**emulator.expect)
 
 

@@ -78,3 +78,10 @@ def test_the_reference_names_every_setting_and_export():
     reference = (ROOT / "docs/reference.md").read_text()
     names = [*(field.name for field in fields(warmloop.Agent)), *warmloop.__all__]
     assert [name for name in names if f"`{name}`" not in reference] == []
+
+
+def test_the_contributing_page_names_only_files_that_exist():
+    files = [path.as_posix() for path in (ROOT / "warmloop").rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "contributing.md").read_text(encoding="utf-8"))
+    assert len(named) > 20
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []

@@ -258,10 +258,10 @@ async def test_the_same_log_gives_the_same_bytes_in_another_process(api, make_ag
     result = await make_agent(tools=shop.tools, delivery=delivery).run("Go \ud83d")
     show = (
         "import sys; from warmloop import Conversation; from warmloop.conversation.rendering import render;"
-        "sys.stdout.buffer.write(render(Conversation.from_json(sys.stdin.buffer.read())).body({}, '5m'))"
+        "sys.stdout.buffer.write(render(Conversation.from_json(sys.stdin.buffer.read()).state).body({}, '5m'))"
     )
     other = await anyio.run_process([sys.executable, "-c", show], input=result.conversation.to_json().encode())
-    assert other.stdout == render(result.conversation).body({}, "5m")
+    assert other.stdout == render(result.conversation.state).body({}, "5m")
 
 
 def test_run_sync_keeps_one_loop(api, make_agent, shop):

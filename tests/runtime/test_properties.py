@@ -1,6 +1,6 @@
 """Whatever happens, in whatever order, no request is refused and each extends the last unless the log says why."""
 
-from itertools import chain
+from itertools import chain, pairwise
 
 import anyio
 from hypothesis import HealthCheck, given, settings
@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from warmloop import Agent, Catalog, Compaction, Conversation, ModelError, Tool, ToolError, events
 from warmloop.conversation import entries
 from warmloop.conversation.rendering import render
-from warmloop.runtime.api.knowledge import forget_all
 from warmloop.testing import Call, Emulator, Fail, Fault, Reply, Say, Search, Use, assert_extends
 
 NAMES = ["get_order", "get_van", "pay", "fail", "crash", "dump", "mcp__live__ping", "mcp__live__get_pong"]
@@ -31,6 +30,10 @@ runs = st.tuples(
     st.sampled_from(["prompt", "resume", "approve"]),
     st.lists(steps, min_size=1, max_size=5),
     st.none() | st.integers(0, 12),
+)
+WEB_SEARCH = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"query": "vans " * 300}}
+abandoned_turns = st.just(
+    ("run", "prompt", [Reply(WEB_SEARCH, stop_reason="pause_turn"), Reply(stop_reason="refusal")], None)
 )
 reloads = st.tuples(st.just("reload"))
 upheavals = st.one_of(
@@ -129,18 +132,25 @@ def play(actions, delivery, compaction=None):
             await getattr(world, "catalog_changes" if name == "catalog" else name)(*details)
             if world.conversation.state.prefix:
                 reloaded = Conversation.from_json(world.conversation.to_json())
-                assert render(reloaded).body({}, "5m") == render(world.conversation).body({}, "5m")
+                assert render(reloaded.state).body({}, "5m") == render(world.conversation.state).body({}, "5m")
         await world.settings["client"].close()
         return world.conversation
 
-    forget_all()
     with Emulator(thinking=True) as api:
         conversation = anyio.run(main)
     assert not conversation.state.needs_reply, "the last run did not get through"
     return api, conversation
 
 
-quick = settings(max_examples=100, derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+quick = settings(
+    max_examples=100,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=HealthCheck,
+    phases=["generate"],
+    report_multiple_bugs=False,
+)
 
 
 @quick
@@ -160,7 +170,9 @@ def without_searches(script):
 
 @quick
 @given(
-    st.lists(st.tuples(runs, reloads | upheavals), min_size=3, max_size=6).map(lambda pairs: [*chain(*pairs)]),
+    st.lists(st.tuples(st.one_of(runs, runs, abandoned_turns), reloads | upheavals), min_size=3, max_size=6).map(
+        lambda pairs: [*chain(*pairs)]
+    ),
     st.sampled_from(["auto", "dispatch", "server_bm25", "server_regex"]),
     st.sampled_from([None, Compaction(trigger_tokens=1_500, restore_tokens=150)]),
 )
@@ -168,10 +180,16 @@ def test_compactions_steps_down_and_changes_rewrite_only_where_the_log_says(acti
     api, conversation = play(actions, delivery, compaction)
     api.assert_healthy(rewrites=None)
     by_reply = {request.response["id"]: request for request in api.requests if request.response}
-    epochs, replayed = {}, Conversation()
-    for entry in conversation.entries:
-        if isinstance(entry, entries.Reply):
-            epochs.setdefault(replayed.state.rewrites, []).append(by_reply[entry.message["id"]])
-        replayed.append(entry)
-    for requests in epochs.values():
-        assert_extends(requests[0], *requests)
+    replies = [(at, entry) for at, entry in enumerate(conversation.entries) if isinstance(entry, entries.Reply)]
+    for (start, before), (end, after) in pairwise(replies):
+        if not extends(by_reply[before.message["id"]], by_reply[after.message["id"]]):
+            assert any(start <= rewrite.position < end for rewrite in conversation.state.rewrites)
+            assert after.bill.cache.cause != "endpoint_lost"
+
+
+def extends(first, second):
+    try:
+        assert_extends(first, second)
+    except AssertionError:
+        return False
+    return True

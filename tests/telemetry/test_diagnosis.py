@@ -279,3 +279,11 @@ async def test_a_refusal_of_the_diagnostics_field_costs_one_request_once(api, sh
     result = await shop(client=api.client("foundry"), delivery="eager", extra_body={"diagnostics": {}}).run("Go")
     assert result.text == "Done"
     assert ["diagnostics" in request.body for request in api.requests] == [True, False, False, False]
+
+
+async def test_a_paused_turn_that_ends_in_a_refusal_is_not_blamed_on_the_endpoint(api, shop):
+    search = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"query": "word " * 500}}
+    api.script = [Reply(search, stop_reason="pause_turn"), Reply(stop_reason="refusal"), Say("Yes")]
+    api.expect, agent = {"rewrites": 1}, shop(delivery="eager")
+    refused = await agent.run("Look it up")
+    assert (await agent.run("Still there?", refused.conversation)).cache[0].cause in (None, "history_changed")

@@ -7,7 +7,7 @@ from telemetry_shop import SYSTEM, TASK, TOOLS, answer, shop_tool
 from warmloop import Conversation, FileStore, Prices
 from warmloop.cli import main
 from warmloop.conversation.entries import Answer, Prefix, Prompt, Reply, Summary
-from warmloop.runtime.api.knowledge import forget_all
+from warmloop.runtime.api import knowledge
 from warmloop.telemetry.report import write_report
 from warmloop.telemetry.report.estimate import with_everything_loaded
 from warmloop.telemetry.report.ledger import read_ledger
@@ -57,7 +57,7 @@ async def test_a_folder_becomes_tables(api, shop, tmp_path, capsys, monkeypatch)
     monkeypatch.setenv("COLUMNS", "200")
     tools = [*TOOLS, shop_tool("idle_pin", pinned=True), shop_tool("busy_pin", pinned=True)]
     for number in range(3):
-        forget_all()  # as if each ran in a process of its own
+        knowledge._known.clear()  # as if each ran in a process of its own
         api.script = [Search(f"{MARKUP}\nrefund"), Search("post"), Use("busy_pin", {}), TASK[0], Say("Done")]
         result = await shop(tools=tools, system=f"Run {number}. {SYSTEM}").run("Refund it")
         assert not any(each.is_miss for each in result.cache)

@@ -10,7 +10,7 @@ import anthropic
 import httpx2
 
 from warmloop.conversation.errors import ConfigError
-from warmloop.runtime.settings import Client
+from warmloop.runtime.api.endpoint import Client
 
 _AUTO_PERCENT = 10
 

@@ -12,7 +12,7 @@ from warmloop.conversation.encoding import to_text
 from warmloop.conversation.errors import ConfigError, ModelError
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.result import Result, Status
-from warmloop.conversation.usage import Usage, add_known
+from warmloop.conversation.usage import Total, Usage
 from warmloop.telemetry.legible import dollars, message_of
 
 _WIDTH = 200
@@ -44,8 +44,7 @@ class Display:
         self._reply: list[str] = []
         self._answer = ""
         self._line_is_open = False
-        self._usage = Usage()
-        self._cost: float | None = 0.0
+        self._total = Total()
 
     def __enter__(self) -> Self:
         return self
@@ -54,12 +53,12 @@ class Display:
         if self._streaming and kind and not issubclass(kind, Exception):
             self._line_is_open = True  # the terminal has echoed ^C
         self._end_line()
-        if self._usage != Usage():
-            self._note("tokens", spending(self._usage, self._cost))
+        if self._total.usage != Usage():
+            self._note("tokens", spending(self._total.usage, self._total.cost))
 
     def show(self, event: events.Event) -> None:
         if isinstance(event, events.TurnFinished | events.SideRequestFinished):
-            self._usage, self._cost = self._usage + event.usage, add_known(self._cost, event.cost)
+            self._total += event
         match event:
             case events.TextDelta(text) if text:
                 self._add_text(text)

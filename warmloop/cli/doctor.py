@@ -16,7 +16,7 @@ from warmloop.conversation.errors import ConfigError
 from warmloop.telemetry.legible import dollars
 
 if TYPE_CHECKING:
-    from warmloop.runtime.recovery.doctor import Checkup
+    from warmloop.runtime.recovery.doctor import DoctorReport
 
 _STYLES = {True: "green", False: "yellow", None: "dim"}
 
@@ -39,30 +39,30 @@ async def doctor(
         as_json: Print one JSON object.
     """
     with importing():
-        from warmloop.runtime.recovery.doctor import check_up
+        from warmloop.runtime.recovery.doctor import diagnose_endpoint
 
     if not timeout > 0:
         raise ConfigError(f"--timeout must be above zero, not {timeout:g}")
-    checkup = await check_up(build_agent(AgentFlags(agent=agent, model=model, real_model=real_model)), timeout)
+    report = await diagnose_endpoint(build_agent(AgentFlags(agent=agent, model=model, real_model=real_model)), timeout)
     if as_json:
-        print(json.dumps(asdict(checkup)))
+        print(json.dumps(asdict(report)))
     else:
-        console().print(_table(checkup))
+        console().print(_table(report))
 
 
-def _table(checkup: Checkup) -> Table:
+def _table(report: DoctorReport) -> Table:
     columns = Column("check", no_wrap=True), Column("result", no_wrap=True), Column("evidence", overflow="fold")
-    table = Table(*columns, title=plain(one_line(f"{checkup.model} at {checkup.endpoint}")), title_justify="left")
-    for checks, yes, no in ((checkup.features, "yes", "no"), (checkup.assumptions, "confirmed", "refuted")):
+    table = Table(*columns, title=plain(one_line(f"{report.model} at {report.endpoint}")), title_justify="left")
+    for checks, yes, no in ((report.features, "yes", "no"), (report.assumptions, "confirmed", "refuted")):
         for check in checks:
             word = {True: yes, False: no, None: "unknown"}[check.holds]
             table.add_row(check.name, plain(word, _STYLES[check.holds]), plain(one_line(check.detail)))
         table.add_section()
-    table.add_row("delivery", plain(checkup.delivery, "bold"), plain(one_line(checkup.why or "")))
-    tokens = checkup.usage.total_input_tokens
+    table.add_row("delivery", plain(report.delivery, "bold"), plain(one_line(report.why or "")))
+    tokens = report.usage.total_input_tokens
     table.add_row(
         "cost of this check",
-        dollars(checkup.cost),
-        f"{checkup.billed_requests} billed requests" + ("" if tokens is None else f", {tokens:,} input tokens"),
+        dollars(report.cost),
+        f"{report.billed_requests} billed requests" + ("" if tokens is None else f", {tokens:,} input tokens"),
     )
     return table

@@ -8,6 +8,8 @@ from warmloop.conversation.encoding import Json, estimate_tokens
 THINKING = frozenset({"thinking", "redacted_thinking"})
 SERVER_SEARCH = "tool_search_tool_"
 """How the names of the API's own search tools begin."""
+SEARCH_TOOL_NAME = "search_tools"
+CALL_TOOL_NAME = "call_tool"
 
 _IMAGE_TOKENS = 1_600
 _PDF_BYTES_PER_TOKEN = 40
@@ -22,7 +24,7 @@ def text_of(blocks: Iterable[Json], separator: str = "\n") -> str:
 
 
 def is_blank(block: Json) -> bool:
-    """The API refuses text blocks with nothing in them, though it sometimes sends them."""
+    """The API rejects text blocks with nothing in them, though it sometimes sends them."""
     return bool(block["type"] == "text" and not block["text"].strip())
 
 
@@ -43,7 +45,7 @@ def is_from_container(call: Json) -> bool:
 
 
 def sendable(blocks: Iterable[Json]) -> tuple[Json, ...]:
-    """The application's blocks without what the API refuses, and without cache markers, since we place those."""
+    """The application's blocks without what the API rejects, and without cache markers, since we place those."""
 
     def is_sent(block: Json, key: str) -> bool:
         is_known = block["type"] != "text" or key in ("type", "text", "citations")

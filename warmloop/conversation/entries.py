@@ -12,6 +12,11 @@ Ttl: TypeAlias = Literal["5m", "1h"]
 RewriteReason: TypeAlias = Literal["model", "system", "tools", "settings", "delivery", "step_down"]
 
 
+def defers(delivery: Delivery) -> bool:
+    """Whether the API expands references, as opposed to our sending schemas as text."""
+    return delivery not in ("eager", "dispatch")
+
+
 @dataclass(frozen=True, slots=True)
 class Discovery:
     """A tool as it was shown to the model, frozen whatever its server does later."""
@@ -89,7 +94,7 @@ class Reply:
 
     @property
     def blocks(self) -> list[Json]:
-        """The content to replay: all of it, but for what the API would refuse to take back."""
+        """The content to replay: all of it, but for what the API would reject."""
         if self.stop_reason == "refusal":
             return []
         content: list[Json] = self.message["content"]
@@ -107,6 +112,11 @@ class Reply:
             return not is_blank(block)
 
         return list(filter(is_replayable, content))
+
+    @property
+    def is_compaction(self) -> bool:
+        """Whether the API put a summary in the place of all that came before."""
+        return any(block["type"] == "compaction" for block in self.blocks)
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,7 +186,7 @@ class StepDown:
 
 @dataclass(frozen=True, slots=True)
 class Repair:
-    """A rewrite that takes out what the API refused: stale thinking always, and perhaps more."""
+    """A rewrite that takes out what the API rejected: stale thinking always, and perhaps more."""
 
     evidence: str
     set_aside: tuple[str, ...] = ()

@@ -1,10 +1,13 @@
 """What a streaming caller sees of a run. `RunFinished` comes last, unless a fault is raised."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from warmloop.conversation.encoding import Json
+from warmloop.conversation.entries import Entry, Preload, Reply, SideRequest, StepDown, Summary
 from warmloop.conversation.result import Result, ToolCall
+from warmloop.conversation.searches import Search
 from warmloop.conversation.usage import CacheDiagnosis, Usage
 
 
@@ -101,3 +104,22 @@ Event: TypeAlias = (
     | Compacted
     | RunFinished
 )
+
+
+def events_of(entry: Entry, searches: Iterable[Search]) -> Iterator[Event]:
+    """The events that announce an entry, given the searches that it ends."""
+    match entry:
+        case Reply():
+            if tools := tuple(found.tool for found in entry.found):
+                yield ToolsFound("\n".join(search.query for search in searches), tools, tools)
+            yield TurnFinished(entry.stop_reason, entry.bill.usage, entry.bill.cost, entry.bill.cache)
+            yield from (Compacted(block["content"]) for block in entry.blocks if block["type"] == "compaction")
+        case SideRequest(kind, bill):
+            yield SideRequestFinished(kind, bill.usage, bill.cost, bill.cache)
+        case Preload(found=found) if found:
+            tools = tuple(each.tool for each in found)
+            yield ToolsFound(None, tools, tools)
+        case Summary():
+            yield Compacted(entry.text)
+        case StepDown():
+            yield SteppedDown(entry.feature, entry.evidence)

@@ -2,7 +2,8 @@
 
 import json
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any, Self, get_args
@@ -11,11 +12,11 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic.alias_generators import to_snake
 
 from warmloop.conversation.encoding import Json, to_bytes
-from warmloop.conversation.entries import Entry, Reply, SideRequest
-from warmloop.conversation.errors import ConversationError
+from warmloop.conversation.entries import Entry
+from warmloop.conversation.errors import ConversationError, WarmloopError
 from warmloop.conversation.state import State
 from warmloop.conversation.transcript import transcript
-from warmloop.conversation.usage import Usage, add_known
+from warmloop.conversation.usage import Usage
 
 FORMAT = "warmloop.conversation"
 VERSION = 1
@@ -29,25 +30,48 @@ class Conversation:
 
     def __init__(self, id: str | None = None) -> None:  # noqa: A002
         self.id = id or uuid.uuid4().hex
-        self.usage = Usage()
-        self.cost: float | None = 0.0
-        """Of all its runs, in US dollars; `None` if any request's is unknown."""
         self.state = State()
         self._entries: list[Entry] = []
+        self._claims: dict[str, object] = {}
 
     def __repr__(self) -> str:
         return f"<Conversation {self.id}, {len(self._entries)} entries>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle the log alone, without a running run's claim or anything derived."""
+        return self.from_json, (self.to_json(),)
+
+    @property
+    def usage(self) -> Usage:
+        return self.state.total.usage
+
+    @property
+    def cost(self) -> float | None:
+        """Of all its runs, in US dollars; `None` if any request's is unknown."""
+        return self.state.total.cost
 
     @property
     def entries(self) -> Sequence[Entry]:
         return self._entries
 
     def append(self, entry: Entry) -> None:
+        """Add an entry, or raise `ConversationError` and change nothing if it can't come next."""
         self.state.apply(len(self._entries), entry)
         self._entries.append(entry)
-        if isinstance(entry, Reply | SideRequest):
-            self.usage += entry.bill.usage
-            self.cost = add_known(self.cost, entry.bill.cost)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other runs off the conversation, and attach it to any fault of this one."""
+        token = object()
+        if self._claims.setdefault("run", token) is not token:  # atomic, from any thread
+            raise ConversationError("another run of this conversation is under way")
+        try:
+            yield
+        except WarmloopError as error:
+            error.conversation = self
+            raise
+        finally:
+            self._claims.clear()
 
     def copy(self) -> Self:
         """A conversation with the same id and past, and a future of its own."""

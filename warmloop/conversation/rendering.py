@@ -5,9 +5,10 @@ conversation is. Cache markers are spliced in at that point, and are never part 
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from weakref import WeakKeyDictionary
 
 from warmloop.conversation.blocks import (
+    CALL_TOOL_NAME,
+    SEARCH_TOOL_NAME,
     THINKING,
     block_tokens,
     is_from_container,
@@ -25,11 +26,9 @@ from warmloop.conversation.entries import (
     Reply,
     Summary,
     Ttl,
+    defers,
 )
-from warmloop.conversation.log import Conversation
 from warmloop.conversation.state import Item, Round, State
-from warmloop.policies.delivery import defers
-from warmloop.runtime.builtin import CALL_TOOL, SEARCH_TOOLS
 
 _MARKERS: dict[Ttl, bytes] = {
     "5m": b',"cache_control":{"type":"ephemeral"}}',
@@ -37,16 +36,11 @@ _MARKERS: dict[Ttl, bytes] = {
 }
 _SUMMARY = "This conversation began earlier. Here is your summary of it so far.\n\n<earlier>\n{}\n</earlier>"
 
-_renderings: "WeakKeyDictionary[Conversation, Rendering]" = WeakKeyDictionary()
 
-
-def render(conversation: Conversation) -> "Rendering":
-    """Bring the conversation's rendering up to date. Only a rewrite makes it start over."""
-    state = conversation.state
-    rendering = _renderings.get(conversation)
-    if rendering is None or rendering.rewrites != state.rewrites:
-        rendering = _renderings[conversation] = Rendering(state)
-    rendering.catch_up()
+def render(state: State) -> "Rendering":
+    """Return the state's rendering, brought up to date. Only a rewrite makes it start over."""
+    rendering = state.once(Rendering, version=len(state.rewrites))
+    rendering.catch_up(state.context)
     return rendering
 
 
@@ -58,12 +52,11 @@ class Rendering:
     def __init__(self, state: State) -> None:
         if state.prefix is None:
             raise ValueError("a log without a prefix has no rendering")
-        self.rewrites = state.rewrites
         self.referenced: dict[str, bytes] = {}
         """The deferred definitions that the messages refer to, by name, in the order of their discovery."""
         self.sizes: list[int] = []
         """The estimated tokens of each item of the context."""
-        self._state = state
+        self._stale, self._set_aside = state.stale, state.set_aside
         self._prefix: Prefix = state.prefix
         self._resident = {tool.get("name") for tool in self._prefix.tools}
         self._tools = [to_bytes(tool) for tool in self._prefix.tools]
@@ -79,11 +72,10 @@ class Rendering:
         self._container_calls: set[str] = set()
         self._notes: list[Json] = []
 
-    def catch_up(self) -> None:
-        context = self._state.context
+    def catch_up(self, context: Sequence[Item]) -> None:
         for index in range(len(self.sizes), len(context)):
             before = self.tokens
-            self._add_item(context[index], stale=index < self._state.stale)
+            self._add_item(context[index], stale=index < self._stale)
             self.sizes.append(self.tokens - before)
 
     def contains(self, text: str) -> bool:
@@ -109,7 +101,7 @@ class Rendering:
         tools, system = [*self._tools, *self.referenced.values(), *offered], self._system.copy()
         # Nothing will extend a request with an aside, so writing its tail to the cache would be a waste.
         tails = set() if prefix_only else {self._previous_tail} if aside else {self._previous_tail, self._tail}
-        if resend and self._role == "assistant" and len(self.sizes) == self._state.stale:
+        if resend and self._role == "assistant" and len(self.sizes) == self._stale:
             # There has been no request since a rewrite, and a turn left open would lack its thinking.
             resend, aside = False, "."
         blocks = self._blocks[: self._tail + 1] if resend else self._blocks.copy()
@@ -154,27 +146,27 @@ class Rendering:
                 self._tail = len(self._blocks) - 1
 
     def _add_item(self, item: Item, stale: bool) -> None:
-        match speech := item.speech:
+        match entry := item.entry:
             case Prompt():
-                background = [text_block(speech.background)] if speech.background.strip() else []
-                self._add("user", [*background, *speech.content])
+                background = [text_block(entry.background)] if entry.background.strip() else []
+                self._add("user", [*background, *entry.content])
             case Note():
-                self._add("user", [text_block(speech.text)])
+                self._add("user", [text_block(entry.text)])
             case Summary():
-                self._add("user", [text_block(_SUMMARY.format(speech.text))])
+                self._add("user", [text_block(_SUMMARY.format(entry.text))])
             case Preload():
-                self._add_search(speech.call_id, speech.found)
-                self._add("user", [text_block(speech.note)])
+                self._add_search(entry.call_id, entry.found)
+                self._add("user", [text_block(entry.note)])
             case Reply() if stale:
-                self._add_search(f"toolu_search_{item.position}", speech.found)
-                self._add_reply(filter(None, map(self._translated, speech.blocks)))
+                self._add_search(f"toolu_search_{item.position}", entry.found)
+                self._add_reply(filter(None, map(self._translated, entry.blocks)))
             case Reply():
                 self._previous_tail = self._tail
-                self._refer_to(self._showable(speech.found))
-                self._add_reply(speech.blocks)
+                self._refer_to(self._showable(entry.found))
+                self._add_reply(entry.blocks)
             case Round():
-                self._add("user", [self._result(answer) for answer in speech.answers])
-                if not speech.exclusive:
+                self._add("user", [self._result(answer) for answer in entry.answers])
+                if not entry.exclusive:
                     self._add("user", self._notes)
                     self._notes = []
 
@@ -189,16 +181,16 @@ class Rendering:
             return None
         if block["type"] == "compaction" and "context_management" not in self._prefix.settings:
             return text_block(_SUMMARY.format(block["content"]))
-        if block["type"] == "tool_use" and CALL_TOOL["name"] in self._resident:
+        if block["type"] == "tool_use" and CALL_TOOL_NAME in self._resident:
             name = block["name"]
             if name not in self._resident and not is_from_container(block):
                 wrapped = {"name": name, "arguments": block["input"]}
-                return {"type": "tool_use", "id": block["id"], "name": CALL_TOOL["name"], "input": wrapped}
+                return {"type": "tool_use", "id": block["id"], "name": CALL_TOOL_NAME, "input": wrapped}
         return block
 
     def _add_search(self, call_id: str, found: tuple[Discovery, ...]) -> None:
         if names := [each.name for each in self._showable(found)]:
-            call = {"type": "tool_use", "id": call_id, "name": SEARCH_TOOLS["name"]}
+            call = {"type": "tool_use", "id": call_id, "name": SEARCH_TOOL_NAME}
             self._add("assistant", [{**call, "input": {"query": " ".join(names)}}])
             self._add("user", [self._result(Answer(call_id, (), found=found))])
 
@@ -219,8 +211,7 @@ class Rendering:
         return result | {"is_error": True} if answer.is_error else result
 
     def _showable(self, found: Iterable[Discovery]) -> list[Discovery]:
-        set_aside = self._state.set_aside
-        return [each for each in found if each.name not in self._resident and each.tool not in set_aside]
+        return [each for each in found if each.name not in self._resident and each.tool not in self._set_aside]
 
     def _refer_to(self, found: Iterable[Discovery]) -> None:
         for each in found:
@@ -229,8 +220,8 @@ class Rendering:
 
     def _as_text(self, found: Iterable[Discovery]) -> str:
         lines = [to_text(each.definition) for each in found]
-        if CALL_TOOL["name"] in self._resident:
-            lines.append(f"Use {CALL_TOOL['name']} with the name and the arguments.")
+        if CALL_TOOL_NAME in self._resident:
+            lines.append(f"Use {CALL_TOOL_NAME} with the name and the arguments.")
         return "\n".join(lines)
 
 

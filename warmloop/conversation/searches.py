@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from warmloop.conversation.blocks import SERVER_SEARCH, is_server_search, query_of
+from warmloop.conversation.blocks import SEARCH_TOOL_NAME, SERVER_SEARCH, is_server_search, query_of
 from warmloop.conversation.entries import Answer, Discovery, Entry, Reply
 from warmloop.conversation.state import State
 
@@ -26,7 +26,7 @@ def searches_in(entry: Entry, before: State) -> list[Search]:
     if not isinstance(entry, Answer) or entry.is_error or (call := before.calls.get(entry.call_id)) is None:
         return []
     name, given = call.block["name"], call.block["input"]
-    if name != "search_tools" and not name.startswith(SERVER_SEARCH):
+    if name != SEARCH_TOOL_NAME and not name.startswith(SERVER_SEARCH):
         return []
     query, tools = str(query_of(given)), (*(each.tool for each in entry.found), *entry.recalled)
     return [Search(query, tools, entry.found, entry.missed if tools else (query,))]

@@ -5,13 +5,15 @@ API demands. The two differ in three ways:
 
 - Calls end in any order. Their answers enter the context together, as a `Round`, in the order of the calls.
 - While the API awaits something (results, or the rest of its own turn), all other input is held back.
-- A rewrite makes what came before it *stale*, and a compaction cuts the context short.
+- A `Rewrite` changes what has been sent already. It makes what came before it *stale*.
+
+An entry that can't come next is refused before anything changes: see `_why_illegal`.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from warmloop.conversation.blocks import is_server_search, without_media
 from warmloop.conversation.encoding import Json
@@ -32,8 +34,11 @@ from warmloop.conversation.entries import (
     Start,
     StepDown,
     Summary,
+    Ttl,
 )
 from warmloop.conversation.errors import ConversationError
+from warmloop.conversation.memo import Memoizing
+from warmloop.conversation.usage import Total
 
 # An open turn needs its thinking, which a rewrite has to drop. Text from the user closes the turn.
 _CLOSE_TURN = Note("Go on from here.")
@@ -62,38 +67,54 @@ class Round:
     """A server call was open, so the API takes nothing after these results."""
 
 
-Speech: TypeAlias = Prompt | Note | Reply | Round | Preload | Summary
+ContextEntry: TypeAlias = Prompt | Note | Reply | Round | Preload | Summary
 
 
 class Item(NamedTuple):
     position: int
     """In the log, of the entry that gave rise to it."""
-    speech: Speech
+    entry: ContextEntry
 
 
-def text_only(speech: Speech) -> Speech:
+def text_only(entry: ContextEntry) -> ContextEntry:
     """The same input, with a remark in the place of each block that isn't text."""
-    match speech:
+    match entry:
         case Prompt():
-            return replace(speech, content=without_media(speech.content))
+            return replace(entry, content=without_media(entry.content))
         case Round():
             answers = (
                 replace(each, content=without_media(each.content), shown=each.shown and without_media(each.shown))
-                for each in speech.answers
+                for each in entry.answers
             )
-            return replace(speech, answers=tuple(answers))
-    return speech
+            return replace(entry, answers=tuple(answers))
+    return entry
 
 
-@dataclass(slots=True)
-class State:
+Reason: TypeAlias = Literal[
+    "prefix", "compaction", "tool_rejected", "media_rejected", "thinking_rejected", "turn_abandoned"
+]
+
+
+class Rewrite(NamedTuple):
+    """A point after which a request no longer extends the last. All other code takes that fact from here."""
+
+    position: int
+    """In the log, of the entry that caused it."""
+    reason: Reason
+    prefix: Prefix
+    """The one in force until then."""
+
+
+@dataclass
+class State(Memoizing):
+    total: Total = field(default_factory=Total)
     prefix: Prefix | None = None
     options: Options | None = None
     lost: dict[str, str] = field(default_factory=dict)
     """The evidence for each feature that was given up."""
 
     context: list[Item] = field(default_factory=list)
-    rewrites: int = 0
+    rewrites: list[Rewrite] = field(default_factory=list)
     stale: int = 0
     """How many items of the context date from before the last rewrite."""
     prompt: Item | None = None
@@ -115,9 +136,14 @@ class State:
     """The ids of tools in use whose schemas a rewrite took away, most recently used first."""
     set_aside: set[str] = field(default_factory=set)
 
-    _held: list[Item] = field(default_factory=list)
+    _queued: list[Item] = field(default_factory=list)
     _server_calls: dict[str, Json] = field(default_factory=dict)
     _paused: bool = False
+    _started: set[str] = field(default_factory=set)
+
+    @property
+    def ttl(self) -> Ttl | None:
+        return self.options.ttl if self.options else None
 
     @property
     def pending(self) -> list[Call]:
@@ -126,7 +152,7 @@ class State:
     @property
     def unanswered(self) -> list[Item]:
         """The end of the context, which no reply has followed and so the API may never have accepted."""
-        return list(takewhile(lambda item: not isinstance(item.speech, Reply), reversed(self.context)))[::-1]
+        return list(takewhile(lambda item: not isinstance(item.entry, Reply), reversed(self.context)))[::-1]
 
     @property
     def mid_turn(self) -> bool:
@@ -138,10 +164,42 @@ class State:
         """Whether the API is in the middle of a turn of its own."""
         return bool(self._server_calls or self._paused)
 
+    def rewrites_since(self, position: int) -> list[Rewrite]:
+        return list(takewhile(lambda each: each.position >= position, reversed(self.rewrites)))[::-1]
+
+    def _why_illegal(self, entry: object) -> str | None:
+        match entry:
+            case ApprovalRequest() | Decision() | Start() | Answer():
+                return self._why_call_cannot_advance(entry)
+            case Reply() | Summary() | Repair() | Preload() if self.prefix is None:
+                return f"a {type(entry).__name__.lower()} needs a prefix before it"
+            case Reply() | Prefix() | Summary() | Repair() if self.calls:
+                return f"a {type(entry).__name__.lower()} can't come while a call is unanswered"
+            case Reply() if not all(map(_is_well_formed, entry.blocks)):
+                return "a call lacks its id, its name or its input"
+            case Summary(keep_from=int(start)) if all(item.position != start for item in self.context):
+                return f"a summary keeps the context from entry {start}, which isn't in it"
+        return None if isinstance(entry, Entry) else f"a log takes entries, not a {type(entry).__name__}"
+
+    def _why_call_cannot_advance(self, entry: ApprovalRequest | Decision | Start | Answer) -> str | None:
+        if (call := self.calls.get(entry.call_id)) is None:
+            # A call from a script has the script's id, a dot and a number.
+            is_from_script = entry.call_id.rpartition(".")[0] in self._started
+            return None if is_from_script else f"there is no open call with the id {entry.call_id!r}"
+        if call.answer:
+            return f"the call {call.id!r} has its answer already"
+        if isinstance(entry, Decision) and not call.request:
+            return f"nobody was asked to approve the call {call.id!r}"
+        if isinstance(entry, Start) and call.decision and not call.decision.approved:
+            return f"the call {call.id!r} was denied"
+        return None
+
     def apply(self, position: int, entry: Entry) -> None:
+        if why := self._why_illegal(entry):
+            raise ConversationError(why)
         match entry:
             case Prompt() | Note() | Preload():
-                self._hear(Item(position, entry))
+                self._queue_input(Item(position, entry))
             case Reply():
                 self._take_reply(position, entry)
             case ApprovalRequest() | Decision() | Start() | Answer():
@@ -152,72 +210,71 @@ class State:
                 self.options = entry
             case StepDown():
                 self.lost[entry.feature] = entry.evidence
-            case SideRequest():
-                pass
+        if isinstance(entry, Reply | SideRequest):
+            self.total += entry.bill
 
-    def _hear(self, item: Item) -> None:
-        if isinstance(item.speech, Prompt):
+    def _queue_input(self, item: Item) -> None:
+        if isinstance(item.entry, Prompt):
             self.prompt = item
-        elif isinstance(item.speech, Preload):
-            self._load(item.speech)
+        elif isinstance(item.entry, Preload):
+            self._load(item.entry)
             self.evicted = []
-        self._held.append(item)
+        self._queued.append(item)
         self.needs_reply = True
-        self._release()
+        self._release_input()
 
-    def _release(self) -> None:
-        if self._held and not self.mid_turn:
-            self.context += self._held
-            self._held = []
+    def _release_input(self) -> None:
+        if self._queued and not self.mid_turn:
+            self.context += self._queued
+            self._queued = []
             self.needs_reply = True
 
     def _take_reply(self, position: int, reply: Reply) -> None:
-        if self.calls or self.prefix is None:
-            raise ConversationError("a reply needs a prefix before it, and an answer to every call")
         blocks = reply.blocks
-        is_turn_lost = self.awaits_server and not blocks
+        was_awaited = self.awaits_server
         self._open_calls(reply, blocks)
+        # The API rejects a history in which it has ended its turn without finishing one of its own calls.
+        is_turn_lost = (was_awaited and not blocks) or (self._server_calls and not (self.calls or self._paused))
         self.reply, self.needs_reply, self.evicted = reply, self._paused, []
         self.context.append(Item(position, reply))
         self._load(reply)
-        if any(block["type"] == "compaction" for block in blocks):
+        if reply.is_compaction:
             # The API ignores all before its block, but the first message still has to be the user's.
             self.context = [*filter(None, [self.prompt]), self.context[-1]]
-            self._start_afresh(position)
+            if is_turn_lost:
+                self._server_calls.clear()
+            self._rewritten(position, "compaction")
         elif is_turn_lost:
             self._abandon_server_calls()
-            self._start_afresh(position)
+            self._rewritten(position, "turn_abandoned")
         if reply.stop_reason == "compaction":
             self._resume_after_compaction(position)
-        self._release()
+        self._release_input()
 
     def _open_calls(self, reply: Reply, blocks: list[Json]) -> None:
         unfinished = [reply.message["content"][index] for index in reply.unfinished]
         for block in blocks:
             match block:
-                case {"type": "tool_use", "id": str(call_id), "name": str(), "input": dict()}:
+                case {"type": "tool_use", "id": call_id}:
                     self.calls[call_id] = Call(block, is_whole=block not in unfinished)
-                case {"type": "tool_use"}:
-                    raise ConversationError("a call lacks its id, its name or its input")
                 case {"type": "server_tool_use" | "mcp_tool_use", "id": call_id}:
                     self._server_calls[call_id] = block
                 case {"tool_use_id": call_id}:
                     self._server_calls.pop(call_id, None)
         self._paused = reply.stop_reason == "pause_turn"
-        if blocks and not (self.calls or self._paused):
-            self._server_calls.clear()
 
     def _resume_after_compaction(self, position: int) -> None:
         """The API paused after its summary, so the user's request can follow it word for word."""
         compacted = self.stale == len(self.context)
-        self._held.append(self.prompt if compacted and self.prompt else Item(position, _CLOSE_TURN))
+        self._queued.append(self.prompt if compacted and self.prompt else Item(position, _CLOSE_TURN))
 
     def _advance_call(self, position: int, entry: ApprovalRequest | Decision | Start | Answer) -> None:
         if isinstance(entry, Start):
             self.last_used[entry.tool] = position
+            self._started.add(entry.call_id)
         call = self.calls.get(entry.call_id)
         if call is None:
-            return  # made by a script, and so only on the record
+            return  # calls from `run_code` are logged, but never enter the context
         match entry:
             case ApprovalRequest():
                 call.request, call.decision = entry, None
@@ -237,28 +294,32 @@ class State:
             answers = tuple(call.answer for call in self.calls.values() if call.answer)
             self.context.append(Item(position, Round(answers, exclusive=bool(self._server_calls))))
             self.calls, self.needs_reply = {}, True
-            self._release()
+            self._release_input()
 
     def _rewrite(self, position: int, entry: Prefix | Summary | Repair) -> None:
-        if self.calls:
-            raise ConversationError("the context can't be rewritten while a call is unanswered")
         match entry:
             case Prefix():
-                self.prefix = entry
-            case Repair():
-                self.set_aside.update(entry.set_aside)
-                if entry.drops_media:
-                    self._drop_media()
-                if entry.abandons_turn:
-                    self._abandon_server_calls()
+                self._rewritten(position, "prefix", entry)
             case Summary():
                 self.context = [Item(position, entry), *self._kept_from(entry.keep_from)]
-        self._start_afresh(position)
-        self._release()
+                self._rewritten(position, "compaction")
+            case Repair():
+                self._rewritten(position, self._repair(entry))
+        self._release_input()
+
+    def _repair(self, repair: Repair) -> Reason:
+        self.set_aside.update(repair.set_aside)
+        if repair.drops_media:
+            self._drop_media()
+            return "media_rejected"
+        if repair.abandons_turn:
+            self._abandon_server_calls()
+            return "turn_abandoned"
+        return "tool_rejected" if repair.set_aside else "thinking_rejected"
 
     def _drop_media(self) -> None:
         start = len(self.context) - len(self.unanswered)
-        self.context[start:] = [Item(position, text_only(speech)) for position, speech in self.unanswered]
+        self.context[start:] = [Item(position, text_only(entry)) for position, entry in self.unanswered]
         if self.prompt:
             self.prompt = next((item for item in self.context if item.position == self.prompt.position), self.prompt)
 
@@ -266,17 +327,17 @@ class State:
         """Take the open server calls out of the context, and pass off what their scripts called as direct calls."""
         abandoned, self._server_calls = self._server_calls, {}
 
-        def without_them(speech: Speech) -> Speech:
-            if not isinstance(speech, Reply):
-                return speech
+        def without_them(entry: ContextEntry) -> ContextEntry:
+            if not isinstance(entry, Reply):
+                return entry
             content = [
                 {key: value for key, value in block.items() if key != "caller" or value.get("tool_id") not in abandoned}
-                for block in speech.blocks
+                for block in entry.blocks
                 if block.get("id") not in abandoned
             ]
-            return replace(speech, message={**speech.message, "content": content}, unfinished=())
+            return replace(entry, message={**entry.message, "content": content}, unfinished=())
 
-        self.context = [Item(position, without_them(speech)) for position, speech in self.context]
+        self.context = [Item(position, without_them(entry)) for position, entry in self.context]
 
     def _kept_from(self, position: int | None) -> list[Item]:
         positions = [item.position for item in self.context]
@@ -285,14 +346,16 @@ class State:
             return [self.prompt, *kept]
         return kept
 
-    def _start_afresh(self, position: int) -> None:
+    def _rewritten(self, position: int, reason: Reason, prefix: Prefix | None = None) -> None:
+        if self.prefix:  # the first prefix rewrites nothing
+            self.rewrites.append(Rewrite(position, reason, self.prefix))
+        self.prefix = prefix or self.prefix
         # Stale searches are rendered as the runtime's own, so one that is still open is simply left out.
         self._server_calls = {key: call for key, call in self._server_calls.items() if not is_server_search(call)}
         was_paused, self._paused = self._paused, self._paused and bool(self._server_calls)
-        in_open_turn = was_paused or (self.context and isinstance(self.context[-1].speech, Round))
+        in_open_turn = was_paused or (self.context and isinstance(self.context[-1].entry, Round))
         if in_open_turn and not self.mid_turn:
             self.context.append(Item(position, _CLOSE_TURN))
-        self.rewrites += 1
         self.stale = len(self.context)
         self._reload()
 
@@ -315,11 +378,11 @@ class State:
         self.evicted = list(dict.fromkeys([*sorted(gone & recalled), *used]))
 
     def _carriers(self) -> Iterator[Reply | Answer | Preload]:
-        for _, speech in (*self.context, *self._held):
-            if isinstance(speech, Round):
-                yield from speech.answers
-            elif isinstance(speech, Reply | Preload):
-                yield speech
+        for _, entry in (*self.context, *self._queued):
+            if isinstance(entry, Round):
+                yield from entry.answers
+            elif isinstance(entry, Reply | Preload):
+                yield entry
 
     def _load(self, carrier: Reply | Answer | Preload) -> None:
         is_quote = isinstance(carrier, Answer) and carrier.is_error
@@ -330,3 +393,10 @@ class State:
                 elif not is_quote:
                     self.quoted.discard(found.name)
                 self.known[found.name] = self.loaded[found.name] = found
+
+
+def _is_well_formed(block: Json) -> bool:
+    match block:
+        case {"type": "tool_use", "id": str(), "name": str(), "input": dict()}:
+            return True
+    return bool(block["type"] != "tool_use")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
-from typing import Literal, Self, TypeAlias, TypeVar
+from typing import Literal, Protocol, Self, TypeAlias, TypeVar
 
 from warmloop.conversation.encoding import Json
 
@@ -146,3 +146,25 @@ class Bill:
     """Our estimate of all the tools that the agent had then, loaded or not."""
     own_prices: tuple[float, ...] = ()
     """The fields of the agent's `Prices`, if it had its own."""
+
+
+class Billed(Protocol):
+    @property
+    def usage(self) -> Usage: ...
+    @property
+    def cost(self) -> float | None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Total:
+    """The sum of some bills."""
+
+    usage: Usage = Usage()
+    cost: float | None = 0.0
+
+    @classmethod
+    def of(cls, bills: Iterable[Billed]) -> "Total":
+        return reduce(cls.__add__, bills, cls())
+
+    def __add__(self, other: Billed) -> "Total":
+        return Total(self.usage + other.usage, add_known(self.cost, other.cost))

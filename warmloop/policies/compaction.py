@@ -7,7 +7,7 @@ from warmloop.conversation.entries import Entry, Prompt, Reply, SideRequest, Sum
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.state import Item, Round
 from warmloop.conversation.usage import Usage
-from warmloop.policies.cache.ttl import Rhythm
+from warmloop.policies.cache.ttl import RequestHistory
 
 DEFAULT_TRIGGER = 150_000
 SUMMARY_TOKENS = 8_000
@@ -15,7 +15,7 @@ SUMMARY_TOKENS = 8_000
 
 _LOWEST_SERVER_TRIGGER = 50_000
 _SAFE_SHARE_OF_WINDOW = 0.75  # leaves room for one more round, and then for the summary
-_LAPSED_SHARE_OF_TRIGGER = 1 / 3
+_EXPIRED_SHARE_OF_TRIGGER = 1 / 3
 _PAUSING_SHARE_OF_TRIGGER = 2 / 3
 _RESTORED_SHARE_OF_WINDOW = 0.25
 _KEPT_SHARE = 0.1
@@ -63,15 +63,15 @@ class Compaction:
         return int(min(self.trigger(window), size) * _KEPT_SHARE)
 
 
-def share_of_trigger(rhythm: Rhythm, now: float, *, at_prompt: bool) -> float:
-    """How early to compact.
+def share_of_trigger(history: RequestHistory, now: float, *, at_prompt: bool) -> float:
+    """The share of the trigger from which to compact.
 
-    After a lapse, the whole context has to be paid for again either way. A user who takes breaks will
+    If the cache has expired, the context must be paid for again anyway. A user who takes breaks will
     sooner or later outstay the cache, and a summary before then is cheap, and least in the way between two prompts.
     """
-    if rhythm.has_lapsed(now):
-        return _LAPSED_SHARE_OF_TRIGGER
-    return _PAUSING_SHARE_OF_TRIGGER if at_prompt and rhythm.has_pauses else 1
+    if history.has_expired(now):
+        return _EXPIRED_SHARE_OF_TRIGGER
+    return _PAUSING_SHARE_OF_TRIGGER if at_prompt and history.has_pauses else 1
 
 
 def context_tokens(estimate: int, last: Reply | None) -> int:
@@ -96,7 +96,7 @@ def cut(context: Sequence[Item], sizes: Sequence[int], kept_tokens: int, *, over
     Unless the window is full, that includes the reply which a new prompt answers.
     """
     chosen, kept = len(context), 0
-    replies = [index for index, item in enumerate(context) if isinstance(item.speech, Reply)]
+    replies = [index for index, item in enumerate(context) if isinstance(item.entry, Reply)]
     latest = replies[-1] if replies and not overflowed else len(context) - 1
     for index in range(len(context) - 1, 0, -1):
         kept += sizes[index]
@@ -109,8 +109,8 @@ def cut(context: Sequence[Item], sizes: Sequence[int], kept_tokens: int, *, over
 
 
 def _starts_round(before: Item, item: Item) -> bool:
-    continues_turn = isinstance(before.speech, Reply) or (isinstance(before.speech, Round) and before.speech.exclusive)
-    return isinstance(item.speech, Prompt) or (isinstance(item.speech, Reply) and not continues_turn)
+    continues_turn = isinstance(before.entry, Reply) or (isinstance(before.entry, Round) and before.entry.exclusive)
+    return isinstance(item.entry, Prompt) or (isinstance(item.entry, Reply) and not continues_turn)
 
 
 def is_worthwhile(freed: int, total: int) -> bool:

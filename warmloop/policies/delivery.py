@@ -1,7 +1,8 @@
 """How found schemas reach the model. The ladder only goes down: server search, `reference`, `dispatch`."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from enum import StrEnum
+from typing import TypeAlias
 
 from warmloop.conversation.entries import Delivery
 
@@ -11,9 +12,11 @@ MOST_DEFERRED_TOOLS = 10_000
 EAGER_TOOLS = 30
 EAGER_TOKENS = 10_000
 
+_BETA = "beta:"
+
 
 class Feature(StrEnum):
-    """What an endpoint can turn out to lack. A refused beta is lost too, as `beta:NAME`."""
+    """What an endpoint can turn out to lack. Each beta is one too: see `Feature.beta`."""
 
     SERVER_SEARCH = "server_search"
     DEFERRAL = "deferral"
@@ -25,6 +28,21 @@ class Feature(StrEnum):
     CACHING = "caching"
     """Markers are accepted, but nothing is reported as cached. They are still sent: the report may be at fault."""
     USAGE = "usage"
+    DIAGNOSTICS = "diagnostics"
+
+    @classmethod
+    def beta(cls, name: str) -> "Feature":
+        feature = str.__new__(cls, _BETA + name)
+        feature._name_ = feature._value_ = _BETA + name
+        return feature
+
+    @property
+    def beta_name(self) -> str | None:
+        return self.removeprefix(_BETA) if self.startswith(_BETA) else None
+
+
+Losses: TypeAlias = dict[Feature, str]
+"""Features to go without, each with the evidence against it."""
 
 
 LADDER = (Feature.SERVER_SEARCH, Feature.DEFERRAL)
@@ -42,14 +60,9 @@ def is_small(tool_tokens: Iterable[int], threshold: int | None) -> bool:
     return True
 
 
-def possible(wanted: Delivery, lost: Container[str]) -> Delivery:
+def possible(wanted: Delivery, lost: Losses) -> Delivery:
     if wanted in ("eager", "dispatch"):
         return wanted
     if Feature.DEFERRAL in lost:
         return "dispatch"
     return "reference" if Feature.SERVER_SEARCH in lost else wanted
-
-
-def defers(delivery: Delivery) -> bool:
-    """Whether the API expands references, as opposed to our sending schemas as text."""
-    return delivery not in ("eager", "dispatch")

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.result import Status
+from warmloop.policies.models import Model
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,3 +21,9 @@ class Limits:
         if self.max_cost is not None and cost >= self.max_cost:
             return "max_cost"
         return None
+
+    def require_prices(self, model: Model) -> None:
+        if self.max_cost is not None and not model.tiers:
+            raise ConfigError(
+                f"max_cost needs the prices of {model.name!r}, which are unknown; give `prices` or `real_model`"
+            )

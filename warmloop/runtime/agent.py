@@ -1,8 +1,8 @@
 """The public face of the runtime. One agent serves many conversations at once, and holds the state of none."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Any, Generic, Self, TypeAlias, Unpack, overload
@@ -26,16 +26,15 @@ from warmloop.runtime.loop import drive
 from warmloop.runtime.output import Output
 from warmloop.runtime.overview import Overview, available_tools, overview
 from warmloop.runtime.run import Run
-from warmloop.runtime.session import Session, background_tasks, open_session
+from warmloop.runtime.session import Session, open_session
 from warmloop.runtime.settings import Settings
 from warmloop.runtime.store import Store
+from warmloop.runtime.tasks import background_tasks
 from warmloop.runtime.turn import prepare_prefix
 from warmloop.tools.tool import ContextT, Tool
 
 UserInput: TypeAlias = str | Sequence[Json] | None
 Listener: TypeAlias = Callable[[Event], None]
-
-_running: dict[Conversation, object] = {}  # `setdefault` claims one atomically, from any thread
 
 
 class RunOptions(TypedDict, Generic[ContextT], total=False):
@@ -225,7 +224,9 @@ class Agent(Settings[ContextT]):
         prompt = None if given is None else Prompt(_content(given), str(options.get("background") or ""))
         async with self._running(session, conversation, options) as run:
             run.output = None if output is None else Output(output)
-            result = await drive(run, prompt, options.get("approvals", {}), options.get("resumed_after"))
+            with run.observer.run():
+                result = await drive(run, prompt, options.get("approvals", {}), options.get("resumed_after"))
+                run.observer.result(result)
         # Only now is the conversation free, for a listener that starts the next run at once.
         run.emit(RunFinished(result))
         return result
@@ -239,7 +240,7 @@ class Agent(Settings[ContextT]):
         if not isinstance(conversation, Conversation):
             raise TypeError(f"conversation must be a Conversation, not {type(conversation).__name__}")
         permissions = self.narrowed(options.get("only_tools"))
-        with _claim(conversation):
+        with conversation.claimed():
             async with AsyncExitStack() as stack:
                 run = Run(
                     session=session or await stack.enter_async_context(open_session(self)),
@@ -252,21 +253,6 @@ class Agent(Settings[ContextT]):
                 )
                 stack.push_async_callback(run.save)  # a cancellation may have come between a record and its save
                 yield run
-
-
-@contextmanager
-def _claim(conversation: Conversation) -> Iterator[None]:
-    """Keep other runs off a conversation, and attach it to any fault of this one."""
-    token = object()
-    if _running.setdefault(conversation, token) is not token:
-        raise ConversationError("another run of this conversation is under way")
-    try:
-        yield
-    except WarmloopError as error:
-        error.conversation = conversation
-        raise
-    finally:
-        del _running[conversation]
 
 
 def _listener(options: RunOptions[Any]) -> Listener | None:

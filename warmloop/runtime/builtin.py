@@ -1,6 +1,7 @@
 """The runtime's own tools, as the model reads them. Every token here is paid for in every request."""
 
 from warmloop.conversation.encoding import Json
+from warmloop.tools import sandbox
 from warmloop.tools.lookup import CALL_TOOL as CALL_TOOL
 from warmloop.tools.lookup import SEARCH_TOOLS as SEARCH_TOOLS
 
@@ -31,7 +32,9 @@ SERVER_SEARCH_TOOLS: dict[str, Json] = {
     "server_regex": {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"},
 }
 
+RUN_CODE: Json = sandbox.DEFINITION
+
 RESERVED_NAMES = (
-    "run_code",
+    RUN_CODE["name"],
     *(tool["name"] for tool in (SEARCH_TOOLS, CALL_TOOL, READ_RESULT, PLACEHOLDER, *SERVER_SEARCH_TOOLS.values())),
 )

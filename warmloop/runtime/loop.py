@@ -4,15 +4,17 @@ It takes each next step from the log and keeps nothing else, so to resume a conv
 """
 
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any
 
 import anyio
 
 from warmloop.conversation.blocks import text_of
-from warmloop.conversation.entries import Note, Prompt, Reply
+from warmloop.conversation.entries import Note, Prompt, Reply, SideRequest
 from warmloop.conversation.errors import ConfigError, ConversationError
 from warmloop.conversation.result import Result, Status, ToolCall
-from warmloop.runtime import output, tracing
+from warmloop.conversation.state import State
+from warmloop.runtime import output
 from warmloop.runtime.cache.refresh import Refresher, refresher
 from warmloop.runtime.calls.gate import decided
 from warmloop.runtime.calls.scheduling import abandon_calls, answer_calls
@@ -31,7 +33,6 @@ _ENDINGS: dict[str | None, Status] = {
 }
 
 
-@tracing.agent_run
 async def drive(
     run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str], resumed_after: float | None
 ) -> Result[Any]:
@@ -39,7 +40,7 @@ async def drive(
         raise ConfigError(f"resumed_after must be a number of seconds, zero or more, not {resumed_after!r}")
     await _take_input(run, prompt, approvals)
     if resumed_after is not None:
-        run.count_since_prompt()
+        _count_since_prompt(run)
     elapsed, limit = resumed_after or 0.0, run.settings.max_seconds
     status: Status = "max_seconds"
     with anyio.move_on_after(None if limit is None else limit - elapsed):
@@ -57,7 +58,7 @@ async def _loop(run: Run, keep_warm: Refresher, started: float) -> Status:
                 return "approval_required"
         if not state.needs_reply and (status := await _ending(run)):
             return status
-        if limit := settings.limits.reached(run.turns, run.spent, settings.clock() - started):
+        if limit := run.limit_reached(settings.clock() - started):
             return limit
         await take_turn(run)
 
@@ -68,7 +69,7 @@ async def _take_input(run: Run, prompt: Prompt | None, approvals: Mapping[str, b
         raise ConversationError("give a prompt or approvals, not both: a new prompt refuses the waiting calls")
     if prompt is None and state.prompt is None:
         raise ConversationError("the conversation is empty, so the run needs a prompt")
-    if unknown := approvals.keys() - {call.id for call in _awaiting_approval(run)}:
+    if unknown := approvals.keys() - {call.id for call in _awaiting_approval(run.state)}:
         raise ConversationError(f"no call awaits approval under the id {min(unknown)!r}")
     for call_id, verdict in approvals.items():
         run.record(decided(call_id, verdict))
@@ -76,6 +77,13 @@ async def _take_input(run: Run, prompt: Prompt | None, approvals: Mapping[str, b
         abandon_calls(run)
         run.record(prompt)
     await run.save()
+
+
+def _count_since_prompt(run: Run) -> None:
+    """Count towards the limits what earlier attempts at the last prompt have logged."""
+    for entry in takewhile(lambda each: not isinstance(each, Prompt), reversed(run.conversation.entries)):
+        if isinstance(entry, Reply | SideRequest):
+            run.spending.count(entry, run.session.model)
 
 
 async def _ending(run: Run) -> Status | None:
@@ -96,8 +104,8 @@ async def _ending(run: Run) -> Status | None:
     return status
 
 
-def _awaiting_approval(run: Run) -> tuple[ToolCall, ...]:
-    requests = (call.request for call in run.state.pending if not (call.decision or call.started))
+def _awaiting_approval(state: State) -> tuple[ToolCall, ...]:
+    requests = (call.request for call in state.pending if not (call.decision or call.started))
     return tuple(ToolCall(each.call_id, each.tool, each.arguments) for each in requests if each)
 
 
@@ -108,4 +116,5 @@ def _result(run: Run, status: Status) -> Result[Any]:
     if reply and status == "refusal":
         text = (reply.message.get("stop_details") or {}).get("explanation") or ""
     value = run.output.value if run.output and status == "completed" else None
-    return Result(status, text, run.usage, run.cost, run.conversation, _awaiting_approval(run), value, tuple(run.cache))
+    total, cache = run.spending.total, tuple(run.spending.cache)
+    return Result(status, text, total.usage, total.cost, run.conversation, _awaiting_approval(run.state), value, cache)

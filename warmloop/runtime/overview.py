@@ -8,8 +8,9 @@ from warmloop.conversation.encoding import estimate_tokens
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.rendering import render
 from warmloop.runtime.context.compaction import context_size
-from warmloop.runtime.context.prefix import settle_prefix, wanted_delivery
+from warmloop.runtime.context.prefix import update_prefix, wanted_delivery
 from warmloop.runtime.run import Run
+from warmloop.runtime.session import Session
 from warmloop.tools.tool import Tool
 
 
@@ -48,20 +49,20 @@ async def overview(run: Run) -> Overview:
     tools = await available_tools(run)
     if run.state.prefix is None:
         run = replace(run, conversation=Conversation(), store=None)
-        await settle_prefix(run, await wanted_delivery(run), run.lost)
-    state, rendering = run.state, render(run.conversation)
+        await update_prefix(run, await wanted_delivery(run.session, None), run.lost)
+    state, rendering = run.state, render(run.state)
     assert state.prefix
     system = estimate_tokens(state.prefix.system + state.prefix.directory)
     found = sum(estimate_tokens(each.definition) for name, each in state.loaded.items() if not state.prefix.holds(name))
     loaded = tuple(dict.fromkeys(each.tool for each in state.loaded.values()))
-    unloaded = await anyio.to_thread.run_sync(_sizes, run, tools, set(loaded), abandon_on_cancel=True)
-    scale = context_size(run) / max(rendering.tokens, 1)
+    unloaded = await anyio.to_thread.run_sync(_sizes, run.session, tools, set(loaded), abandon_on_cancel=True)
+    scale = context_size(state) / max(rendering.tokens, 1)
     parts = (system, rendering.prefix_tokens - system, found, rendering.tokens - rendering.prefix_tokens - found)
     system, pinned, found, messages = (round(max(part, 0) * scale) for part in parts)
     window = run.session.model.window
     return Overview(window, system, pinned, found, messages, sum(unloaded.values()), loaded, tuple(unloaded))
 
 
-def _sizes(run: Run, tools: list[Tool], but: set[str]) -> dict[str, int]:
+def _sizes(session: Session, tools: list[Tool], but: set[str]) -> dict[str, int]:
     """The first time, this repairs every schema."""
-    return {tool.id: tool.wire.tokens for tool in tools if tool.id not in but and run.session.definition(tool)}
+    return {tool.id: tool.wire.tokens for tool in tools if tool.id not in but and session.definition(tool)}

@@ -1,26 +1,47 @@
 """One run of one conversation. All that it learns goes through `append`, into the log and on to the store."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import takewhile
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import anyio
 
-from warmloop.conversation.entries import Entry, Preload, Prompt, Reply, SideRequest, StepDown, Summary
+from warmloop.conversation.entries import Entry, Reply, SideRequest
 from warmloop.conversation.errors import WarmloopError
-from warmloop.conversation.events import Compacted, Event, SideRequestFinished, SteppedDown, ToolsFound, TurnFinished
+from warmloop.conversation.events import Event, events_of
 from warmloop.conversation.log import Conversation
-from warmloop.conversation.searches import Search, searches_in
+from warmloop.conversation.result import Status
+from warmloop.conversation.searches import searches_in
 from warmloop.conversation.state import State
-from warmloop.conversation.usage import Bill, CacheDiagnosis, Usage, add_known
-from warmloop.policies.delivery import PART_OF_THE_PREFIX
+from warmloop.conversation.usage import CacheDiagnosis, Total, Usage
+from warmloop.policies.delivery import PART_OF_THE_PREFIX, Losses
+from warmloop.policies.models import Model
 from warmloop.policies.permissions import Permissions
-from warmloop.runtime import tracing
 from warmloop.runtime.output import Output
 from warmloop.runtime.session import Session
 from warmloop.runtime.settings import Settings
 from warmloop.runtime.store import Store
+from warmloop.telemetry.observer import Observer
+from warmloop.telemetry.redaction import long_words
+
+
+@dataclass(slots=True)
+class Spending:
+    """What a run has used."""
+
+    total: Total = field(default_factory=Total)
+    cache: list[CacheDiagnosis] = field(default_factory=list)
+    turns: int = 0
+    dollars: float = 0.0
+    """What counts towards `max_cost`: an estimate stands in for each unknown cost, so that the limit always fires."""
+
+    def count(self, entry: Reply | SideRequest, model: Model) -> None:
+        """Count a request towards the limits."""
+        bill = entry.bill
+        guess = Usage(bill.estimated_tokens, output_tokens=bill.usage.output_tokens or 0)
+        self.dollars += bill.cost if bill.cost is not None else model.cost(guess) or 0.0
+        self.turns += isinstance(entry, Reply)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -34,19 +55,12 @@ class Run:
     store: Store | None = None
     listener: Callable[[Event], None] | None = None
 
-    turns: int = 0
-    usage: Usage = field(default_factory=Usage)
-    cost: float | None = 0.0
-    spent: float = 0.0
-    """The cost, with an estimate for each request whose own is unknown, so that a limit always fires."""
-    cache: list[CacheDiagnosis] = field(default_factory=list)
+    spending: Spending = field(default_factory=Spending)
+    suspects: Losses = field(default_factory=dict)
+    """Features that this run goes without, though nothing has proved that the endpoint lacks them."""
     next_summary_turn: int = 0
     tools_checked: object = None
     """The versions of the catalog and the context that were last compared."""
-
-    suspects: Mapping[str, str] = field(default_factory=dict)
-    _real: "Run | None" = None
-    _trial_start: int = 0
     _saving: anyio.Lock = field(default_factory=anyio.Lock)
 
     @property
@@ -58,13 +72,27 @@ class Run:
         return self.conversation.state
 
     @property
-    def lost(self) -> dict[str, str]:
-        """The evidence for each feature that the next request must do without."""
-        kept_off = {feature: why for feature, why in self.state.lost.items() if feature in PART_OF_THE_PREFIX}
-        return {**self.session.knowledge.lost(self.settings.clock()), **kept_off, **self.suspects}
+    def lost(self) -> Losses:
+        """The features that the next request must do without."""
+        kept_off = {feature: self.state.lost[feature] for feature in PART_OF_THE_PREFIX if feature in self.state.lost}
+        return self.session.knowledge.lost(self.settings.clock()) | kept_off | self.suspects
+
+    @cached_property
+    def observer(self) -> Observer:
+        settings, endpoint = self.settings, self.session.endpoint
+        headers = (*settings.extra_headers.values(), *self.headers.values())
+        return Observer(
+            agent=settings.name,
+            provider=endpoint.provider,
+            model=settings.model,
+            conversation_id=self.conversation.id,
+            secrets=lambda: [*endpoint.secrets(), *long_words(headers)],
+        )
+
+    def limit_reached(self, seconds: float = 0) -> Status | None:
+        return self.settings.limits.reached(self.spending.turns, self.spending.dollars, seconds)
 
     def emit(self, event: Event) -> None:
-        tracing.observe_event(self, event)
         if self.listener:
             self.listener(event)
 
@@ -74,17 +102,15 @@ class Run:
 
     def record(self, entry: Entry) -> None:
         """Append without waiting for the store, where there is no time to, as in a cancellation."""
-        if self._real and isinstance(entry, SideRequest):
-            self._real.record(entry)  # it was paid for, whatever becomes of the trial
-            return
         searches = searches_in(entry, self.state)
-        if not self._real:
-            tracing.observe_entry(self, entry, searches)
         self.conversation.append(entry)
         if isinstance(entry, Reply | SideRequest):
-            self._count(entry.bill)
-        if not self._real:
-            self._announce(entry, searches)
+            self.spending.total += entry.bill
+            self.spending.cache.append(entry.bill.cache)
+            self.spending.count(entry, self.session.model)
+        self.observer.entry(entry, searches)
+        for event in events_of(entry, searches) if self.listener else ():
+            self.emit(event)
 
     async def save(self) -> None:
         if self.store is None or not self.conversation.entries:
@@ -97,51 +123,3 @@ class Run:
                     raise
                 except Exception as error:
                     raise WarmloopError(f"the conversation could not be saved: {error!r}") from error
-
-    def trial(self, suspects: Mapping[str, str]) -> Self:
-        """This run without some features, on a copy of the log that counts for nothing until it is adopted."""
-        copy = self.conversation.copy()
-        return replace(
-            self, conversation=copy, store=None, suspects=suspects, _real=self, _trial_start=len(copy.entries)
-        )
-
-    def adopt(self, trial: "Run") -> None:
-        if trial is not self:
-            for entry in trial.conversation.entries[trial._trial_start :]:
-                self.record(entry)
-
-    def count_since_prompt(self) -> None:
-        """Count towards the limits what earlier attempts at the last prompt have logged."""
-        for entry in takewhile(lambda each: not isinstance(each, Prompt), reversed(self.conversation.entries)):
-            if isinstance(entry, Reply | SideRequest):
-                self.turns += isinstance(entry, Reply)
-                self._spend(entry.bill)
-
-    def _count(self, bill: Bill) -> None:
-        self.usage += bill.usage
-        self.cost = add_known(self.cost, bill.cost)
-        self.cache.append(bill.cache)
-        self._spend(bill)
-
-    def _spend(self, bill: Bill) -> None:
-        guess = Usage(bill.estimated_tokens, output_tokens=bill.usage.output_tokens or 0)
-        self.spent += bill.cost if bill.cost is not None else self.session.model.cost(guess) or 0.0
-
-    def _announce(self, entry: Entry, searches: Sequence[Search]) -> None:
-        match entry:
-            case Reply():
-                if tools := tuple(found.tool for found in entry.found):
-                    self.emit(ToolsFound("\n".join(search.query for search in searches), tools, tools))
-                self.emit(TurnFinished(entry.stop_reason, entry.bill.usage, entry.bill.cost, entry.bill.cache))
-                for block in entry.message["content"]:
-                    if block["type"] == "compaction" and block.get("content"):
-                        self.emit(Compacted(block["content"]))
-            case SideRequest(kind, bill):
-                self.emit(SideRequestFinished(kind, bill.usage, bill.cost, bill.cache))
-            case Preload(found=found) if found:
-                tools = tuple(each.tool for each in found)
-                self.emit(ToolsFound(None, tools, tools))
-            case Summary():
-                self.emit(Compacted(entry.text))
-            case StepDown():
-                self.emit(SteppedDown(entry.feature, entry.evidence))

@@ -1,18 +1,17 @@
 """What the runs of an open agent share: a client, connections to servers, and work that is done once."""
 
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar, TypeVarTuple
-
-import anyio
-from anyio.abc import TaskGroup
+from typing import Any
 
 from warmloop.conversation.encoding import Json
+from warmloop.conversation.memo import Memoizing
 from warmloop.policies.models import Model, model_named
 from warmloop.runtime.api.endpoint import Endpoint, default_client
 from warmloop.runtime.api.knowledge import Knowledge, knowledge_of
 from warmloop.runtime.settings import Settings
+from warmloop.runtime.tasks import background_tasks
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.mcp import Connections
@@ -21,12 +20,9 @@ from warmloop.tools.tool import Tool
 
 log = get_logger(__name__)
 
-T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
-
 
 @dataclass(eq=False)
-class Session:
+class Session(Memoizing):
     settings: Settings[Any]
     endpoint: Endpoint
     knowledge: Knowledge
@@ -34,21 +30,12 @@ class Session:
     connections: Connections
     sandbox: Sandbox | None
     set_aside: set[str] = field(default_factory=set)
-    """The ids of tools that the API would refuse, or has."""
-    _remembered: dict[object, tuple[object, Any]] = field(default_factory=dict)
+    """The ids of tools that the API would reject, or has."""
 
     @property
     def tools_version(self) -> object:
         """Changes whenever the tools that can be sent do."""
         return self.catalog.version, len(self.set_aside)
-
-    def once(self, compute: "Callable[[Session, *Arguments], T]", *arguments: *Arguments, version: object = None) -> T:
-        """Work something out once for all conversations, and again only for another `version`."""
-        key = compute, arguments
-        if key not in self._remembered or self._remembered[key][0] != version:
-            self._remembered[key] = version, compute(self, *arguments)
-        value: T = self._remembered[key][1]
-        return value
 
     @property
     def model(self) -> Model:
@@ -59,14 +46,14 @@ class Session:
     def definition(self, tool: Tool) -> Json | None:
         """The tool's form on the wire, or `None` if it has been set aside."""
         if tool.flaw and tool.id not in self.set_aside:
-            self.put_aside(tool.id, tool.flaw)
+            self.set_tool_aside(tool.id, tool.flaw)
         return None if tool.id in self.set_aside else tool.wire.definition
 
     def usable(self, tools: Iterable[Tool]) -> list[Tool]:
         denies = self.settings.permissions.denies
         return [tool for tool in tools if not denies(tool) and self.definition(tool)]
 
-    def put_aside(self, tool_id: str, why: str) -> None:
+    def set_tool_aside(self, tool_id: str, why: str) -> None:
         self.set_aside.add(tool_id)
         log.warning("Set aside the tool %r: %s", tool_id, why)
 
@@ -75,7 +62,7 @@ class Session:
 async def open_session(settings: Settings[Any]) -> AsyncIterator[Session]:
     async with AsyncExitStack() as stack:
         client = settings.client or await stack.enter_async_context(default_client())
-        endpoint = Endpoint(client, settings.connectors)
+        endpoint = Endpoint(client, [secret for each in settings.connectors for secret in each.secrets()])
         catalog = settings.catalog.fork() if settings.catalog.servers else settings.catalog
         connections = Connections(catalog, settings.permissions)
         if catalog.servers:
@@ -86,23 +73,3 @@ async def open_session(settings: Settings[Any]) -> AsyncIterator[Session]:
             limits = settings.code if isinstance(settings.code, CodeLimits) else None
             sandbox = await stack.enter_async_context(Sandbox(limits))
         yield Session(settings, endpoint, knowledge_of(endpoint.url, settings.model), catalog, connections, sandbox)
-
-
-@asynccontextmanager
-async def task_group() -> AsyncIterator[TaskGroup]:
-    """A task group whose first error leaves it as itself, not inside an `ExceptionGroup`."""
-    try:
-        async with anyio.create_task_group() as tasks:
-            yield tasks
-        return
-    except BaseExceptionGroup as group:
-        first = group.exceptions[0]
-    raise first
-
-
-@asynccontextmanager
-async def background_tasks() -> AsyncIterator[TaskGroup]:
-    """A task group whose tasks are cancelled at the end of the block."""
-    async with task_group() as tasks:
-        yield tasks
-        tasks.cancel_scope.cancel()

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, Literal, TypeAlias, TypeVar, get_args
 
-from anthropic import AsyncAnthropic, AsyncAnthropicBedrock, AsyncAnthropicBedrockMantle, AsyncAnthropicVertex
-
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Delivery, Ttl
 from warmloop.conversation.errors import ConfigError
+from warmloop.conversation.memo import Memoizing
 from warmloop.conversation.result import ToolCall
 from warmloop.policies.compaction import Compaction
 from warmloop.policies.limits import Limits
 from warmloop.policies.models import Prices
 from warmloop.policies.permissions import Permissions, read_rules
+from warmloop.runtime.api.endpoint import Client
 from warmloop.runtime.builtin import RESERVED_NAMES
 from warmloop.tools.catalog import Catalog, ToolServer
 from warmloop.tools.connector import Connector
@@ -24,13 +24,12 @@ from warmloop.tools.tool import Content, ContextT, Tool
 
 T = TypeVar("T")
 MaybeAwaitable: TypeAlias = T | Awaitable[T]
-Client: TypeAlias = AsyncAnthropic | AsyncAnthropicBedrock | AsyncAnthropicBedrockMantle | AsyncAnthropicVertex
 
 _FIELDS_OF_THE_LOG = ("model", "system", "tools", "messages", "stream", "cache_control", "thread")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Settings(Generic[ContextT]):
+class Settings(Memoizing, Generic[ContextT]):
     model: str = "claude-sonnet-5-6"
     system: str = ""
     name: str = "agent"

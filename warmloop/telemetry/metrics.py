@@ -1,6 +1,12 @@
 """The instruments. Every label comes from a closed set, or through a `Bounded` one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+
 from opentelemetry.metrics import Histogram, get_meter
+
+from warmloop.telemetry.spans import error_type
 
 _meter = get_meter("warmloop")
 
@@ -25,6 +31,19 @@ class Bounded:
 tool_label = Bounded(100)
 model_label = Bounded(20)
 agent_label = Bounded(50)
+
+
+@contextmanager
+def timed(histogram: Histogram, labels: dict[str, str]) -> Iterator[None]:
+    """Record how long a block takes, under the labels as they are at its end."""
+    started = perf_counter()
+    try:
+        yield
+    except BaseException as error:
+        labels["error.type"] = error_type(error)
+        raise
+    finally:
+        histogram.record(perf_counter() - started, labels)
 
 
 def _histogram(name: str, unit: str, bounds: list[float] | list[int]) -> Histogram:

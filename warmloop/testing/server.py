@@ -6,10 +6,23 @@ The application hangs up on a client by raising `ConnectionAbortedError`.
 import asyncio
 import socket
 import threading
+from collections import deque
 from concurrent.futures import Future
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
+
+_recent_ports: deque[int] = deque(maxlen=4_096)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Avoid the ports of earlier emulators, since clients remember what they have learned of an address."""
+    while True:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        if port or listener.getsockname()[1] not in _recent_ports:
+            _recent_ports.append(listener.getsockname()[1])
+            return listener
+        listener.close()
 
 
 class Server:
@@ -26,7 +39,7 @@ class Server:
         )
         self._uvicorn = uvicorn.Server(config)
         is_v6 = ":" in host
-        self._socket = socket.create_server((host, port), family=socket.AF_INET6 if is_v6 else socket.AF_INET)
+        self._socket = _listen(host, port)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://{f'[{host}]' if is_v6 else host}:{self._socket.getsockname()[1]}"
         self._stopping: Future[None] = Future()

@@ -1,7 +1,12 @@
 """What a test and the server's thread share. Each request reads it afresh, so a test may change it."""
 
+import asyncio
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+
+import anyio
 
 from warmloop.testing.api.response import Summary
 from warmloop.testing.gateway.faults import Fault
@@ -15,6 +20,7 @@ class Clock:
     def __init__(self, start: float = 1_800_000_000, *, realtime: bool = False) -> None:
         self._realtime = realtime
         self._offset = 0 if realtime else start
+        self._sleepers: set[Callable[[], object]] = set()
 
     def __call__(self) -> float:
         return self._offset + (time.time() if self._realtime else 0)
@@ -23,6 +29,21 @@ class Clock:
         if seconds < 0:
             raise ValueError(f"the clock can't go back, but was asked to advance by {seconds}")
         self._offset += seconds
+        for wake in self._sleepers.copy():
+            with suppress(RuntimeError):  # its event loop has closed meanwhile
+                wake()
+
+    async def sleep(self, seconds: float) -> None:
+        """Wait until this clock has moved on by so much. An agent's refreshes go by this."""
+        end, moved = self() + seconds, asyncio.Event()
+        self._sleepers.add(wake := partial(asyncio.get_running_loop().call_soon_threadsafe, moved.set))
+        try:
+            while (left := end - self()) > 0:
+                with anyio.move_on_after(left if self._realtime else None):
+                    await moved.wait()
+                moved.clear()
+        finally:
+            self._sleepers.remove(wake)
 
 
 class Settings:

@@ -12,6 +12,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from warmloop.conversation.errors import ConfigError
+from warmloop.conversation.memo import Memoizing
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.search import Embedder, Hit, Ranker
 from warmloop.tools.search.embeddings import Embeddings
@@ -46,7 +47,7 @@ class _Contents:
     indexing: threading.Lock = field(default_factory=threading.Lock)
 
 
-class Catalog:
+class Catalog(Memoizing):
     """Tools, searchable by plain words, names and regular expressions.
 
     `semantic` adds embeddings to the ranking: `True` for a small local model, or your own `Embedder`.

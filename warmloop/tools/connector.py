@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import ConfigError
 from warmloop.policies.permissions import Permissions
-from warmloop.tools.mcp.secrets import Secrets
+from warmloop.tools.mcp.secrets import secrets_of
 from warmloop.tools.mcp.server import McpServer
 
 BETA = "mcp-client-2025-11-20"
@@ -35,9 +35,9 @@ class Connector:
         token = {"authorization_token": self.authorization_token} if self.authorization_token else {}
         return {"type": "url", "name": self.name, "url": self.url, **token}
 
-    def hide(self, text: str) -> str:
-        """Take its secrets out of an error, since a gateway may quote the request."""
-        return Secrets(self._as_server(), {}).hide(text)
+    def secrets(self) -> set[str]:
+        """What to hide in errors and spans, since a gateway may quote the request."""
+        return secrets_of(self._as_server(), {})
 
     def toolset(self, permissions: Permissions, may_defer: bool) -> Json:
         """Its entry in `tools`. Only the API's own search can find a deferred tool, hence `may_defer`."""

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
+from warmloop.conversation.blocks import CALL_TOOL_NAME, SEARCH_TOOL_NAME
 from warmloop.conversation.encoding import Json, from_model
 from warmloop.policies.compaction import within_budget
 from warmloop.policies.permissions import Permissions
@@ -22,7 +23,7 @@ _LISTED_SERVERS = 60
 _DESCRIPTION_CHARS = 120
 
 SEARCH_TOOLS: Json = {
-    "name": "search_tools",
+    "name": SEARCH_TOOL_NAME,
     "description": (
         "Find and load tools. Say what you need to do in a few words, or give exact tool names. "
         "For several needs, put each on its own line."
@@ -40,7 +41,7 @@ SEARCH_TOOLS: Json = {
 }
 
 CALL_TOOL: Json = {
-    "name": "call_tool",
+    "name": CALL_TOOL_NAME,
     "description": "Call a tool that a search has loaded.",
     "input_schema": {
         "type": "object",

@@ -24,7 +24,7 @@ from warmloop.conversation.errors import WarmloopError
 from warmloop.conversation.events import Event, RunFinished
 from warmloop.conversation.log import Conversation
 from warmloop.runtime.agent import Agent, RunOptions
-from warmloop.runtime.session import background_tasks
+from warmloop.runtime.tasks import background_tasks
 from warmloop.telemetry.logs import get_logger
 from warmloop.worker import journal
 from warmloop.worker.conversations import stored_log

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from warmloop.conversation.entries import Answer, Decision, Entry, Prompt, Reply, SideRequest
 from warmloop.conversation.errors import WarmloopError
-from warmloop.conversation.usage import Usage, add_known
+from warmloop.conversation.usage import Total, Usage
 from warmloop.worker.schema import Row, entries, events, runs
 from warmloop.worker.shapes import StoredEvent, as_json
 
@@ -45,17 +45,15 @@ class Progress:
     """Crashes since a tool last succeeded."""
 
     def after(self, new_entries: Sequence[Entry], event_count: int) -> Self:
-        usage, cost = self.usage, self.cost
-        for entry in new_entries:
-            if isinstance(entry, Reply | SideRequest):
-                usage, cost = usage + entry.bill.usage, add_known(cost, entry.bill.cost)
+        bills = (entry.bill for entry in new_entries if isinstance(entry, Reply | SideRequest))
+        total = Total.of([self, *bills])
         has_advanced = any(isinstance(entry, Answer) and not entry.is_error for entry in new_entries)
         return replace(
             self,
             log_length=self.log_length + len(new_entries),
             last_event=self.last_event + event_count,
-            usage=usage,
-            cost=cost,
+            usage=total.usage,
+            cost=total.cost,
             stalls=0 if has_advanced else self.stalls,
         )
 

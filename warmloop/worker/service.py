@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from warmloop.conversation.errors import ConfigError
 from warmloop.runtime.agent import Agent, RunOptions
-from warmloop.runtime.session import background_tasks
+from warmloop.runtime.tasks import background_tasks
 from warmloop.telemetry.logs import get_logger
 from warmloop.worker import schema
 from warmloop.worker.access import BearerToken, Principal, ask_hook

@@ -5,19 +5,13 @@ from pydantic import BaseModel
 
 from warmloop import Compaction, Conversation, ModelError, Prices, tool
 from warmloop.conversation.entries import SideRequest
-from warmloop.runtime.cache import refresh as refreshing
-from warmloop.runtime.cache import ttl as warmth
+from warmloop.runtime.cache import shared_prefix
 from warmloop.testing import Call, Fail, Fault, Reply, Say, Search
 
 
 @pytest.fixture
 def agent(make_agent):
     return lambda **settings: make_agent(**{"system": SYSTEM, "tools": TOOLS, **settings})
-
-
-@pytest.fixture(autouse=True)
-def short_naps(monkeypatch):
-    monkeypatch.setattr(refreshing, "_NAP_ON_ANOTHER_CLOCK", 0.002)
 
 
 @pytest.fixture
@@ -289,7 +283,7 @@ async def test_when_the_writer_fails_one_other_takes_over(api, agent):
 
 
 async def test_nobody_waits_for_a_slow_writer_past_the_deadline(api, agent, monkeypatch):
-    monkeypatch.setattr(warmth, "_WAIT_FOR_WRITER", 0.05)
+    monkeypatch.setattr(shared_prefix, "_WAIT_FOR_WRITER", 0.05)
     api.script = lambda turn: Reply(Say("Hello"), latency=60 if turn.prompt == "First" else 0)
     async with agent() as made, anyio.create_task_group() as tasks:
         tasks.start_soon(made.run, "First")

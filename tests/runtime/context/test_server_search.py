@@ -7,7 +7,7 @@ from endpoint_task import SCRIPT, Task, delivery, losses, turns
 
 from warmloop import ModelError, Tool
 from warmloop.runtime.api.knowledge import knowledge_of
-from warmloop.runtime.context import server_catalog as offer
+from warmloop.runtime.context import server_catalog
 from warmloop.testing import Call, Fail, Fault, Reply, Say, Search, Use
 
 both_kinds = pytest.mark.parametrize("wanted", ["server_bm25", "server_regex"])
@@ -62,8 +62,8 @@ async def test_the_task_goes_on_after_any_kind_of_search(api, make_agent, wanted
 
 
 async def test_the_catalog_is_encoded_once(api, make_agent, wanted, monkeypatch):
-    task, encoded, encode = Task(), [], offer.deferred
-    monkeypatch.setattr(offer, "deferred", lambda definition: encoded.append(definition) or encode(definition))
+    task, encoded, encode = Task(), [], server_catalog.deferred
+    monkeypatch.setattr(server_catalog, "deferred", lambda definition: encoded.append(definition) or encode(definition))
     api.script = SCRIPT
     async with make_agent(tools=task.tools, delivery=wanted) as agent:
         await agent.run("Go")

@@ -16,8 +16,8 @@ from endpoint_task import SCRIPT, Task, delivery, losses, mixed_catalog, side_re
 from responses_upstream import prompt_of, responses_upstream
 
 from warmloop import Agent
-from warmloop.runtime.api.knowledge import forget_all
-from warmloop.runtime.recovery.doctor import check_up
+from warmloop.runtime.api import knowledge
+from warmloop.runtime.recovery.doctor import diagnose_endpoint
 from warmloop.testing import Emulator, Fault, assert_extends
 
 pytestmark = pytest.mark.integration
@@ -95,7 +95,7 @@ async def client(proxy):
     proxy.claude.faults.clear()
     async with AsyncAnthropic(base_url=proxy.url, api_key=KEY) as client:
         yield client
-    forget_all()
+    knowledge._known.clear()
 
 
 @pytest.fixture
@@ -134,7 +134,7 @@ async def test_a_conversation_stays_on_one_backend_of_a_spread_alias(proxy, clie
 
 
 async def test_the_doctor_finds_nothing_missing_on_a_route_to_claude(client):
-    checkup = await check_up(Agent(client=client, model="anth"), timeout=60)
+    checkup = await diagnose_endpoint(Agent(client=client, model="anth"), timeout=60)
 
     assert [check for check in checkup.features + checkup.assumptions if check.holds is False] == []
     assert (checkup.model, checkup.delivery) == ("claude-opus-5", "reference")

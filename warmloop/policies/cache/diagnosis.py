@@ -6,11 +6,9 @@ explain any shortfall. Where figures are inexact, they are read so as to raise n
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from itertools import pairwise
-from operator import add
 from os.path import commonprefix
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, TypeAlias
 
 from warmloop.conversation.blocks import THINKING
 from warmloop.conversation.encoding import Json
@@ -20,12 +18,13 @@ from warmloop.conversation.entries import (
     Options,
     Prefix,
     Prompt,
-    Repair,
     Reply,
     SideRequest,
     Summary,
     Ttl,
 )
+from warmloop.conversation.log import Conversation
+from warmloop.conversation.state import Reason
 from warmloop.conversation.usage import Bill, CacheCause, CacheDiagnosis, CacheOutcome, Usage
 from warmloop.policies.cache.ttl import LIFETIMES
 from warmloop.policies.models import Model
@@ -33,7 +32,6 @@ from warmloop.policies.models import Model
 Purpose: TypeAlias = Literal["turn", "refresh", "summary", "prefix", "one_off"]
 """A `summary` shares the conversation's cache, a `prefix` only the start of it, and a `one_off` none."""
 Explanation: TypeAlias = tuple[CacheCause, str]
-E = TypeVar("E")
 
 SPARE_THE_PREFIX: tuple[CacheCause, ...] = ("compaction", "settings_changed", "history_changed")
 """The causes that lose only the messages, and so less than an expiry does."""
@@ -48,10 +46,19 @@ _API_CAUSES: dict[str, CacheCause] = {
     "tools_changed": "tools_changed",
     "messages_changed": "history_changed",
 }
+# Those that reach furthest back into the prompt come first.
+_REWRITES: dict[Reason, Explanation] = {
+    "compaction": ("compaction", "A summary took the place of the older part of the conversation."),
+    "tool_rejected": ("tools_changed", "A tool that the endpoint rejected was taken out."),
+    "media_rejected": ("history_changed", "An image or a document that the endpoint rejected was taken out."),
+    "turn_abandoned": ("history_changed", "A turn that the API left unfinished was taken out."),
+    "thinking_rejected": ("history_changed", "Thinking that the endpoint rejected was taken out."),
+    "prefix": ("history_changed", "The prefix was rebuilt, which drops earlier thinking."),
+}
 
 
 @dataclass(frozen=True, slots=True)
-class Exchange:
+class Observation:
     """A request and its response, which the log doesn't hold yet."""
 
     purpose: Purpose
@@ -62,6 +69,8 @@ class Exchange:
     message: Json
     passes: Sequence[Usage]
     """What each pass of the model used."""
+    usage: Usage
+    """Their sum."""
 
     @property
     def lifetime(self) -> int:
@@ -76,15 +85,15 @@ class _Reading(NamedTuple):
     kept: int
 
 
-def diagnose(log: Sequence[Entry], exchange: Exchange) -> CacheDiagnosis:
-    """Reads the log back only as far as the previous request, unless there is a miss to explain."""
-    usage = reduce(add, exchange.passes)
+def diagnose(conversation: Conversation, seen: Observation) -> CacheDiagnosis:
+    """Return how a request fared. It reads the log back only as far as the last one, but for a miss."""
+    usage, log = seen.usage, conversation.entries
     if usage.input_tokens is None or usage.cache_read_input_tokens is None:
         return CacheDiagnosis(detail="The endpoint doesn't report what it read from the cache.")
-    position, before = _previous(log, exchange.purpose)
+    position, before = _previous(log, seen.purpose)
     left = before.cache.kept_tokens if before else 0
-    read, total, kept = _reading(exchange, before)
-    expected = min(left, total) if total >= exchange.model.cache_minimum else 0
+    read, total, kept = _reading(seen, before)
+    expected = min(left, total) if total >= seen.model.cache_minimum else 0
     hit = CacheDiagnosis(
         "hit",
         None,
@@ -93,17 +102,17 @@ def diagnose(log: Sequence[Entry], exchange: Exchange) -> CacheDiagnosis:
         written_tokens=usage.cache_creation_input_tokens,
         lost=0.0,
         kept_tokens=kept,
-        kept_seconds=exchange.lifetime,
+        kept_seconds=seen.lifetime,
     )
     if read and read >= expected - _SLACK_TOKENS:
         return hit
     if before is None or not expected:
-        cause, detail = _why_cold(exchange, usage, total)
+        cause, detail = _why_cold(seen, total)
         return replace(hit, outcome="cold", cause=cause, detail=detail)
-    cause, detail = _why_missed(log, position, before, exchange, usage)
+    cause, detail = _why_missed(conversation, position, before, seen)
     outcome: CacheOutcome = "partial" if read else "miss"
     return replace(
-        hit, outcome=outcome, cause=cause, detail=detail, lost=money_lost(expected - read, usage, exchange.model)
+        hit, outcome=outcome, cause=cause, detail=detail, lost=money_lost(expected - read, usage, seen.model)
     )
 
 
@@ -137,18 +146,18 @@ def _previous(log: Sequence[Entry], purpose: Purpose) -> tuple[int, Bill | None]
     return 0, None
 
 
-def _reading(exchange: Exchange, before: Bill | None) -> _Reading:
-    first, *others = exchange.passes
+def _reading(seen: Observation, before: Bill | None) -> _Reading:
+    first, *others = seen.passes
     read, total = first.cache_read_input_tokens or 0, first.total_input_tokens or 0
     cached = read + (first.cache_creation_input_tokens or 0)
-    if exchange.purpose in ("one_off", "prefix"):
+    if seen.purpose in ("one_off", "prefix"):
         return _Reading(read, total, 0)
-    is_result = ["tool_use_id" in block for block in exchange.message.get("content") or ()]
+    is_result = ["tool_use_id" in block for block in seen.message.get("content") or ()]
     if cached and not others and (False, True) in pairwise(is_result):
         later_passes = list(pairwise(is_result[is_result.index(False) :])).count((True, False))
-        return _from_sums(first, later_passes, exchange.estimated_tokens, before)
+        return _from_sums(first, later_passes, seen.estimated_tokens, before)
     # What an endpoint should have cached counts too, or one that caches nothing would never be found out.
-    return _Reading(read, total, cached or (total if total >= exchange.model.cache_minimum else 0))
+    return _Reading(read, total, cached or (total if total >= seen.model.cache_minimum else 0))
 
 
 def _from_sums(sums: Usage, later_passes: int, estimate: int, before: Bill | None) -> _Reading:
@@ -169,56 +178,48 @@ def _from_sums(sums: Usage, later_passes: int, estimate: int, before: Bill | Non
     return _Reading(read, mean, least_request if read >= left > 0 else estimate // 2)
 
 
-def _why_cold(exchange: Exchange, usage: Usage, total: int) -> Explanation:
-    if exchange.purpose == "one_off":
+def _why_cold(seen: Observation, total: int) -> Explanation:
+    if seen.purpose == "one_off":
         return "one_off", "A side request, such as a probe of the endpoint, shared no prefix with the conversation."
-    if total < (minimum := exchange.model.cache_minimum) and not usage.cache_creation_input_tokens:
+    if total < (minimum := seen.model.cache_minimum) and not seen.usage.cache_creation_input_tokens:
         return "below_minimum", f"The prompt has {total:,} tokens, and the model caches none under {minimum:,}."
-    return _caching_off(exchange, usage) or ("first_use", "No earlier request had left this prefix in the cache.")
+    return _caching_off(seen) or ("first_use", "No earlier request had left this prefix in the cache.")
 
 
-def _caching_off(exchange: Exchange, usage: Usage) -> Explanation | None:
-    if usage.cache_read_input_tokens or usage.cache_creation_input_tokens:
+def _caching_off(seen: Observation) -> Explanation | None:
+    if seen.usage.cache_read_input_tokens or seen.usage.cache_creation_input_tokens:
         return None
-    how = "ignored the cache markers" if exchange.ttl else "takes no cache markers"
+    how = "ignored the cache markers" if seen.ttl else "takes no cache markers"
     return "caching_off", f"The endpoint {how}, so nothing was cached."
 
 
-def _why_missed(log: Sequence[Entry], position: int, before: Bill, exchange: Exchange, usage: Usage) -> Explanation:
-    idle, lifetime = exchange.at - before.at, before.cache.kept_seconds
+def _why_missed(conversation: Conversation, position: int, before: Bill, seen: Observation) -> Explanation:
+    idle, lifetime = seen.at - before.at, before.cache.kept_seconds
     has_expired = 0 < lifetime <= idle
-    change = _caching_off(exchange, usage) or _rewrite(log, position)
+    change = _caching_off(seen) or _change_since(conversation, position)
     if change and not (has_expired and change[0] in SPARE_THE_PREFIX):
         return change
     if has_expired:
         return "ttl_expired", f"The last request was {idle:,.0f} s earlier, and its cache lasted {lifetime:,} s."
-    if exchange.lifetime > lifetime:
-        return "ttl_changed", f"The cache was written again, to last {exchange.ttl}."
-    if explanation := _side_effect(log, position, exchange.model):
+    if seen.lifetime > lifetime:
+        return "ttl_changed", f"The cache was written again, to last {seen.ttl}."
+    if explanation := _side_effect(conversation.entries, position, seen.model):
         return explanation
-    if cause := _API_CAUSES.get(reason := api_reason(exchange.message) or ""):
+    if cause := _API_CAUSES.get(reason := api_reason(seen.message) or ""):
         return cause, f"The API reports `{reason}`, which the log doesn't show. A gateway may be editing requests."
     return "endpoint_lost", f"The prefix was sent unchanged after {idle:,.0f} s, and the endpoint no longer had it."
 
 
-def _rewrite(log: Sequence[Entry], position: int) -> Explanation | None:
+def _change_since(conversation: Conversation, position: int) -> Explanation | None:
     """The change since a position that reaches furthest back into the prompt."""
-    since = log[position:]
-    if new := _latest(since, Prefix):
-        old = _latest(log[:position], Prefix)
-        if old and (explanation := _prefix_change(old, new)):
-            return explanation
-    replies = (entry for entry in since if isinstance(entry, Reply))
-    if _latest(since, Summary) or any(block["type"] == "compaction" for reply in replies for block in reply.blocks):
-        return "compaction", "A summary took the place of the older part of the conversation."
-    if repair := _latest(since, Repair):
-        if repair.set_aside:
-            return "tools_changed", "A tool that the endpoint refused was taken out."
-        return "history_changed", "Thinking that the endpoint refused was taken out."
-    options, earlier = _latest(since, Options), _latest(log[:position], Options)
+    log, prefix = conversation.entries, conversation.state.prefix
+    if prefix and (rewrites := conversation.state.rewrites_since(position)):
+        reasons = {each.reason for each in rewrites}
+        return _prefix_change(rewrites[0].prefix, prefix) or next(_REWRITES[r] for r in _REWRITES if r in reasons)
+    options, earlier = _latest_options(log[position:]), _latest_options(log[:position])
     if options and earlier and (changed := _changed(earlier.fields, options.fields, _CACHED_FIELDS)):
         return "settings_changed", f"The setting {changed} changed."
-    return ("history_changed", "The prefix was rebuilt, which drops earlier thinking.") if new else None
+    return None
 
 
 def _prefix_change(old: Prefix, new: Prefix) -> Explanation | None:
@@ -256,8 +257,8 @@ def _has_image(entry: Entry) -> bool:
     return isinstance(entry, Prompt | Answer) and any(block["type"] == "image" for block in entry.content)
 
 
-def _latest(entries: Sequence[Entry], kind: type[E]) -> E | None:
-    return next((entry for entry in reversed(entries) if isinstance(entry, kind)), None)
+def _latest_options(entries: Sequence[Entry]) -> Options | None:
+    return next((entry for entry in reversed(entries) if isinstance(entry, Options)), None)
 
 
 def money_lost(missed: int, usage: Usage, model: Model) -> float | None:

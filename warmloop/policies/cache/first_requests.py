@@ -18,7 +18,7 @@ _SHARED_WORDS = 0.7
 _DIGIT = re.compile(r"\d")
 
 
-class Opening(NamedTuple):
+class FirstRequest(NamedTuple):
     """The first request of a conversation."""
 
     conversation_id: str
@@ -26,12 +26,12 @@ class Opening(NamedTuple):
     bill: Bill
 
 
-def beside_others(opening: Opening, earlier: Iterable[Opening], model: Model) -> CacheDiagnosis:
-    """Think again about a first use, given the conversations whose cache it might have shared."""
-    conversation_id, prefix, bill = opening
+def reclassify(first: FirstRequest, earlier: Iterable[FirstRequest], model: Model) -> CacheDiagnosis:
+    """Reclassify a first miss when recent conversations had nearly the same system prompt."""
+    conversation_id, prefix, bill = first
     if bill.cache.cause != "first_use":
         return bill.cache
-    once_each = {other.conversation_id: other for other in earlier}  # a reply that broke off opens one twice
+    once_each = {other.conversation_id: other for other in earlier}  # a reply that broke off makes two
     systems = [
         other.prefix.system
         for other in once_each.values()

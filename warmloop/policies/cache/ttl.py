@@ -1,7 +1,7 @@
 """How long to cache for, and when to renew. Both go by when a conversation's requests began, and by prices.
 
-An hour's TTL costs a premium on every token written, and saves writing the context again after each *break*, a
-gap of between five minutes and an hour. After an *absence*, a longer gap, both TTLs write everything again.
+An hour's TTL costs a premium on every token written, and saves writing the context again after each gap of between
+five minutes and an hour. After a longer gap, both TTLs write everything again.
 """
 
 import math
@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from warmloop.conversation.encoding import Json
-from warmloop.conversation.entries import Ttl
+from warmloop.conversation.entries import Options, Reply, SideRequest, Ttl
+from warmloop.conversation.log import Conversation
+from warmloop.conversation.state import State
 from warmloop.policies.models import Prices
 
 LIFETIMES: dict[Ttl, int] = {"5m": 300, "1h": 3600}
@@ -17,11 +19,11 @@ LIFETIMES: dict[Ttl, int] = {"5m": 300, "1h": 3600}
 _MEMORY_TOKENS = 300_000  # about two contexts, so that a change of habit shows within a few compactions
 _MEMORY_PAUSES = 8  # for a chat that hardly grows
 _MARGIN_TO_MOVE_UP, _MARGIN_TO_MOVE_DOWN = 1.5, 2  # each trip down and up again costs a lapse or two
-_REFRESH_AHEAD = 60  # seconds, for the request to get there
+REFRESH_AHEAD = 60  # seconds, for the request to get there
 
 
 @dataclass(frozen=True, slots=True)
-class Rhythm:
+class RequestHistory:
     """A conversation's requests so far. The sums fade as it grows and pauses, so each request costs one step."""
 
     at: float = -math.inf
@@ -31,8 +33,9 @@ class Rhythm:
     """The size of the last request, or 0 if a rewrite has made its cache entries useless."""
 
     written: float = 0
-    breaks: float = 0
-    absences: float = 0
+    gaps_under_1h: float = 0
+    """But over five minutes."""
+    gaps_over_1h: float = 0
     usual_tokens: float = 0
 
     @property
@@ -42,64 +45,90 @@ class Rhythm:
     @property
     def has_pauses(self) -> bool:
         """Whether there has been a gap of over five minutes of late."""
-        return self.breaks + self.absences > 0.5
+        return self.gaps_under_1h + self.gaps_over_1h > 0.5
 
     def is_warm(self, now: float) -> bool:
         return self.tokens > 0 and now < self.expires
 
-    def has_lapsed(self, now: float) -> bool:
+    def has_expired(self, now: float) -> bool:
         return self.tokens > 0 and self.ttl is not None and now >= self.expires
 
     def rewritten(self) -> Self:
         return replace(self, tokens=0)
 
-    def after(self, at: float, tokens: int, ttl: Ttl | None) -> "Rhythm":
+    def after(self, at: float, tokens: int, ttl: Ttl | None) -> "RequestHistory":
         """With one more request."""
         new, gap = (max(tokens - self.tokens, 0), at - self.at) if self.tokens else (0, 0)
         kept = math.exp(-new / _MEMORY_TOKENS - (gap >= LIFETIMES["5m"]) / _MEMORY_PAUSES)
         written = self.written * kept + new
-        return Rhythm(
+        return RequestHistory(
             at,
             ttl,
             tokens,
             written,
-            breaks=self.breaks * kept + (LIFETIMES["5m"] <= gap < LIFETIMES["1h"]),
-            absences=self.absences * kept + (gap >= LIFETIMES["1h"]),
+            gaps_under_1h=self.gaps_under_1h * kept + (LIFETIMES["5m"] <= gap < LIFETIMES["1h"]),
+            gaps_over_1h=self.gaps_over_1h * kept + (gap >= LIFETIMES["1h"]),
             usual_tokens=self.usual_tokens + (tokens - self.usual_tokens) * new / (written or 1),
         )
 
 
-def better_ttl(rhythm: Rhythm, now: float, tokens: int, prices: Prices, *, warm_prefix: int = 0) -> Ttl:
+@dataclass(slots=True)
+class _Cursor:
+    position: int = 0
+    ttl: Ttl | None = None
+    history: RequestHistory = RequestHistory()
+
+
+def _cursor(_: State) -> _Cursor:
+    return _Cursor()
+
+
+def request_history(conversation: Conversation) -> RequestHistory:
+    """Return the history of a log's requests. Each entry is read once."""
+    cursor = conversation.state.once(_cursor)
+    rewrites = {each.position for each in conversation.state.rewrites_since(cursor.position)}
+    for position, entry in enumerate(conversation.entries[cursor.position :], cursor.position):
+        match entry:
+            case Options():
+                cursor.ttl = entry.ttl
+            case Reply(bill=bill) | SideRequest("refresh" | "summary" | "discarded", bill):
+                cursor.history = cursor.history.after(bill.at, bill.estimated_tokens, cursor.ttl)
+        if position in rewrites:
+            cursor.history = cursor.history.rewritten()
+    cursor.position = len(conversation.entries)
+    return cursor.history
+
+
+def better_ttl(history: RequestHistory, now: float, tokens: int, prices: Prices, *, warm_prefix: int = 0) -> Ttl:
     """The TTL that would have been cheaper of late, for a request of `tokens` that begins `now`.
 
-    `warm_prefix` is the size of the prefix if it is cached although the conversation is not. No break puts it at
+    `warm_prefix` is the size of the prefix if it is cached although the conversation is not. No gap puts it at
     risk, and a move up writes it again.
     """
-    is_long = rhythm.ttl == "1h"
-    if not is_long and rhythm.is_warm(now):
+    is_long = history.ttl == "1h"
+    if not is_long and history.is_warm(now):
         return "5m"  # a move up is a full write, so it may as well wait for a lapse or a rewrite
-    seen = rhythm.after(now, tokens, rhythm.ttl)
+    seen = history.after(now, tokens, history.ttl)
     size = max(seen.usual_tokens, tokens)
     at_stake = size if is_long else size - warm_prefix
-    saving = seen.breaks * at_stake * (prices.cache_write_5m - prices.cache_read)
-    premium = (seen.written + seen.absences * at_stake) * (prices.cache_write_1h - prices.cache_write_5m)
+    saving = seen.gaps_under_1h * at_stake * (prices.cache_write_5m - prices.cache_read)
+    premium = (seen.written + seen.gaps_over_1h * at_stake) * (prices.cache_write_1h - prices.cache_write_5m)
     if is_long:
         return "1h" if saving * _MARGIN_TO_MOVE_DOWN > premium else "5m"
     moving = warm_prefix * (prices.cache_write_1h - prices.cache_read)
     return "1h" if saving > max(premium * _MARGIN_TO_MOVE_UP + moving, 0) else "5m"
 
 
-def refresh_time(rhythm: Rhythm, refreshes: int, prices: Prices, *, warm_prefix: int = 0) -> float | None:
-    """When to renew the cache in a wait that has had so many refreshes, or `None` to let it lapse.
+def refresh_pays(history: RequestHistory, refreshes: int, prices: Prices, *, warm_prefix: int = 0) -> bool:
+    """Whether to renew the cache once more, in a wait that has had so many refreshes.
 
     Nobody knows how long the wait will be. Stopping once the refreshes add up to the price of writing it all
     again never costs more than twice what foresight would. A `warm_prefix` is read by each refresh, but is safe
     without it.
     """
-    write = prices.cache_write_1h if rhythm.ttl == "1h" else prices.cache_write_5m
-    saving = (rhythm.tokens - warm_prefix) * (write - prices.cache_read)
-    is_cheaper = (refreshes + 1) * rhythm.tokens * prices.cache_read < saving
-    return rhythm.expires - _REFRESH_AHEAD if is_cheaper else None
+    write = prices.cache_write_1h if history.ttl == "1h" else prices.cache_write_5m
+    saving = (history.tokens - warm_prefix) * (write - prices.cache_read)
+    return (refreshes + 1) * history.tokens * prices.cache_read < saving
 
 
 def allows_refresh(fields: Json) -> bool:

@@ -63,16 +63,16 @@ def handling(input_tokens: int) -> Handling:
 
 
 def dangling_reference() -> Json:
-    """An endpoint that expands references has to refuse this. It is tiny, so even a slow one answers soon."""
+    """An endpoint that expands references has to reject this. It is tiny, so even a slow one answers soon."""
     tools = [tool("find"), tool("hidden", defer_loading=True)]
     return {"tools": tools, "messages": [GREETING, *search("absent")]}
 
 
-def using(feature: str) -> Json:
+def using(feature: Feature) -> Json:
     """The control with one feature added. A beta goes in the headers, so it adds nothing here."""
     schema = tool("")["input_schema"]
     marker = {"type": "ephemeral"}
-    additions: dict[str, Json] = {
+    additions: dict[Feature, Json] = {
         Feature.SERVER_SEARCH: {
             "tools": [
                 {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"},
@@ -84,5 +84,6 @@ def using(feature: str) -> Json:
         Feature.SERVER_COMPACTION: {"context_management": {"edits": [{"type": "compact_20260112"}]}},
         Feature.ONE_HOUR_TTL: {"system": [text_block("Be brief.") | {"cache_control": marker | {"ttl": "1h"}}]},
         Feature.CACHE_MARKERS: {"system": [text_block("Be brief.") | {"cache_control": marker}]},
+        Feature.DIAGNOSTICS: {"diagnostics": {"previous_message_id": None}},
     }
     return control() | additions.get(feature, {})

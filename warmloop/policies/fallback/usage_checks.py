@@ -10,7 +10,8 @@ from typing import Literal
 
 from warmloop.conversation.blocks import SERVER_SEARCH, THINKING, is_server_search, text_of
 from warmloop.conversation.encoding import Json, estimate_tokens
-from warmloop.conversation.entries import Answer, Entry, Note, Options, Prefix, Preload, Prompt, Repair, Reply, Summary
+from warmloop.conversation.entries import Answer, Entry, Note, Options, Preload, Prompt, Reply
+from warmloop.conversation.log import Conversation
 from warmloop.conversation.usage import Bill, Usage
 from warmloop.policies.models import HIDDEN_TOOL_PROMPT, Model
 
@@ -34,18 +35,20 @@ class Step:
         return _total(self.after) - _total(self.before)
 
 
-def step_to(reply: Reply, earlier: Sequence[Entry], model: Model) -> Step | None:
+def step_to(reply: Reply, conversation: Conversation, model: Model) -> Step | None:
     """The step from the last reply in a log to the next one, if their counts can be compared."""
     schema_tokens, text_tokens, closes_turn = 0, 0, False
-    for entry in reversed(earlier):
-        match entry:
+    earlier = conversation.entries
+    for position in reversed(range(len(earlier))):
+        match entry := earlier[position]:
             case Reply():
                 comparable = all(is_one_pass(each) and _total(each.bill) for each in (entry, reply))
                 was_edited = (reply.message.get("context_management") or {}).get("applied_edits")
+                was_edited = was_edited or conversation.state.rewrites_since(position)
                 if not comparable or was_edited or (closes_turn and _may_shed_thinking(earlier, model)):
                     return None
                 return Step(entry.bill, reply.bill, schema_tokens, text_tokens)
-            case Prefix() | Summary() | Repair() | Options():
+            case Options():
                 return None
             case Prompt() | Note() | Preload():
                 closes_turn = True
@@ -148,8 +151,8 @@ class CacheRecord:
 
     def after(self, step: Step) -> "CacheRecord":
         cache = step.after.cache
-        has_lapsed = step.after.at - step.before.at >= step.before.cache.kept_seconds
-        if not cache.expected_tokens or has_lapsed or cache.cause not in (None, "endpoint_lost", "caching_off"):
+        has_expired = step.after.at - step.before.at >= step.before.cache.kept_seconds
+        if not cache.expected_tokens or has_expired or cache.cause not in (None, "endpoint_lost", "caching_off"):
             return self
         record = replace(self, silences=self.silences + 1 if cache.cause == "caching_off" else 0)
         # Servers that cache by themselves keep whole pages only.

@@ -2,27 +2,35 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import anthropic
 import httpx2
-from anthropic import AsyncAnthropicBedrock, AsyncAnthropicBedrockMantle, AsyncAnthropicVertex, AsyncStream
+from anthropic import (
+    AsyncAnthropic,
+    AsyncAnthropicBedrock,
+    AsyncAnthropicBedrockMantle,
+    AsyncAnthropicVertex,
+    AsyncStream,
+)
 
 from warmloop.conversation.encoding import Json, from_model
 from warmloop.conversation.errors import ConfigError, ModelError
 from warmloop.policies.retry import Failure
 from warmloop.runtime.api.errors import RequestError, as_our_errors, web_page
 from warmloop.runtime.api.stream import StreamReader
-from warmloop.runtime.settings import Client
-from warmloop.tools.connector import Connector
+from warmloop.telemetry.redaction import credentials_in
+
+Client: TypeAlias = AsyncAnthropic | AsyncAnthropicBedrock | AsyncAnthropicBedrockMantle | AsyncAnthropicVertex
 
 AFFINITY_HEADER = "x-litellm-session-id"
 """LiteLLM sends all requests with one value of this to one backend, and so to one cache."""
 
 _MEGABYTE = 1_000_000
+_CLIENT_KEYS = ("api_key", "auth_token", "access_token", "aws_access_key", "aws_secret_key", "aws_session_token")
 
 _sending = ContextVar("warmloop_sending", default=False)
 
@@ -36,7 +44,8 @@ def default_client() -> anthropic.AsyncAnthropic:
 
 
 class Endpoint:
-    def __init__(self, client: Client, connectors: Sequence[Connector] = ()) -> None:
+    def __init__(self, client: Client, secrets: Collection[str] = ()) -> None:
+        """`secrets` are those that travel in the body of a request."""
         if client.base_url.scheme not in ("http", "https") or not client.base_url.host:
             raise ConfigError("the client's base URL (ANTHROPIC_BASE_URL) must start with https:// or http://")
         logging.getLogger("anthropic._base_client").addFilter(_is_not_our_body)
@@ -50,14 +59,18 @@ class Endpoint:
         self.deferral_beta = "tool-search-tool-2025-10-19" if isinstance(client, AsyncAnthropicBedrock) else None
         self.client_betas = str(client.default_headers.get("anthropic-beta", ""))
         self._client = client
-        self._connectors = connectors
+        self._secrets = secrets
         self._rewrites_body = is_bedrock or is_vertex
+
+    def secrets(self) -> list[str]:
+        keys = {f"{name} key": getattr(self._client, name, None) for name in _CLIENT_KEYS}
+        return [*self._secrets, *credentials_in(keys | self._client.default_headers)]
 
     async def stream(
         self, body: bytes, headers: Mapping[str, str], reader: StreamReader, on_start: Callable[[], None]
     ) -> Mapping[str, str]:
         """Feed a whole response to `reader`, and return its headers."""
-        with _unlogged(), as_our_errors(self._connectors):
+        with _unlogged(), as_our_errors(self._secrets):
             # With `object`, and no other type, the SDK hands each event over as parsed.
             events: AsyncStream[Any] = await self._client.post(
                 "/v1/messages", **self._arguments(body, headers), stream=True, stream_cls=AsyncStream[object]
@@ -78,7 +91,7 @@ class Endpoint:
         return response_headers
 
     async def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> Json:
-        with _unlogged(), as_our_errors(self._connectors):
+        with _unlogged(), as_our_errors(self._secrets):
             try:
                 response = await self._client.post(path, **self._arguments(body, headers))
             except json.JSONDecodeError:

@@ -1,20 +1,19 @@
 """Whatever went wrong with a request becomes one of our errors: short, naming the cause, and free of credentials."""
 
 import html
+import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 import anthropic
 import httpx2
 
 from warmloop.conversation.errors import ConfigError, ModelError
-from warmloop.policies.fallback.rejections import strings_in
 from warmloop.policies.retry import Failure
-from warmloop.tools.connector import Connector
+from warmloop.telemetry.redaction import Redactor, credentials_in
 
 _LONGEST_MESSAGE = 2_000
-_CREDENTIAL_HEADER = re.compile("auth|key|token|secret|cookie")
 _PAGE = re.compile(r"\s*(<\?xml[^>]*>\s*)?<(!doctype|html)", re.IGNORECASE)
 _TITLE = re.compile(r"<title>([^<]{1,100})", re.IGNORECASE)
 
@@ -26,12 +25,13 @@ class RequestError(ModelError):
 
 
 @contextmanager
-def as_our_errors(connectors: Sequence[Connector]) -> Iterator[None]:
+def as_our_errors(secrets: Collection[str]) -> Iterator[None]:
     try:
         yield
     except anthropic.APIStatusError as error:
-        is_safe = _hide(str(error), error.request, connectors) == str(error)
-        raise RequestError(_failure(error, connectors)) from (error if is_safe else None)
+        # Gateways quote the key that they reject, or the whole request.
+        redactor = Redactor([*secrets, *credentials_in(error.request.headers)])
+        raise RequestError(_failure(error, redactor)) from (None if redactor.appear_in(str(error)) else error)
     except (anthropic.APIConnectionError, httpx2.RequestError) as error:
         what = "timed out" if isinstance(error, anthropic.APITimeoutError | httpx2.TimeoutException) else "failed"
         raise RequestError(Failure(f"the connection to {error.request.url.netloc.decode()} {what}")) from error
@@ -57,33 +57,42 @@ def web_page(body: object) -> str | None:
     return f"a web page: {' '.join(html.unescape(title[1]).split())}" if title else "a web page"
 
 
-def _failure(error: anthropic.APIStatusError, connectors: Sequence[Connector]) -> Failure:
+def _failure(error: anthropic.APIStatusError, redactor: Redactor) -> Failure:
     headers = error.response.headers if error.status_code != 200 else {}
     retry_after = None
     with suppress(ValueError):  # a date is as good as no advice
         retry_after = float(headers.get("retry-after", ""))
-    everything = web_page(error.body) or " ".join(strings_in(error.body)) or error.response.reason_phrase
+    everything = web_page(error.body) or " ".join(_strings_in(error.body)) or error.response.reason_phrase
     details = error.body.get("error") if isinstance(error.body, dict) else None
     is_plain = isinstance(error.api_message, str) and isinstance(details, dict) and "metadata" not in details
-    words = _hide(str(error.api_message) if is_plain else everything, error.request, connectors)
+    words = redactor.hide(str(error.api_message) if is_plain else everything)
     how = "failed in mid-stream" if error.status_code == 200 else f"answered {error.status_code}"
     return Failure(
         f"the endpoint {how}: {words[:_LONGEST_MESSAGE]}",
         error.status_code,
         error.type if isinstance(error.type, str) else None,
         error.error_code,
-        _hide(everything, error.request, connectors),
+        redactor.hide(everything),
         retry_after,
         {"true": True, "false": False}.get(headers.get("x-should-retry", "")),
     )
 
 
-def _hide(text: str, request: httpx2.Request, connectors: Sequence[Connector]) -> str:
-    """Gateways quote the key that they refuse, or the whole request."""
-    values = (value for name, value in request.headers.items() if _CREDENTIAL_HEADER.search(name))
-    for secret in sorted((value.rpartition(" ")[2] for value in values), key=len, reverse=True):
-        if len(secret) >= (12 if secret.isalpha() else 6):  # a local server's key is often a plain word
-            text = text.replace(secret, "***")
-    for connector in connectors:
-        text = connector.hide(text)
-    return text
+def _strings_in(body: object) -> Iterator[str]:
+    """The texts of an error, however gateways have wrapped it, without any input that it echoes."""
+    match body:
+        case dict():
+            for key, value in body.items():
+                if key not in ("input", "body", "request", "request_id"):
+                    yield from _strings_in(value)
+        case list():
+            for value in body:
+                yield from _strings_in(value)
+        case str():
+            start = body.find("{")
+            try:
+                inner, end = json.JSONDecoder().raw_decode(body, start)
+            except ValueError:
+                yield body
+            else:
+                yield from (body[:start], *_strings_in(inner), body[end:])

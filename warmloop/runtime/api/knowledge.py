@@ -1,4 +1,4 @@
-"""What responses have taught this process about each endpoint and model. All of it expires."""
+"""What responses have taught this process about each endpoint and model. Agents share it, and all of it expires."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -7,7 +7,8 @@ from typing import Generic, TypeVar
 import anyio
 from anyio.lowlevel import RunVar
 
-from warmloop.policies.cache.first_requests import REMEMBERED, Opening
+from warmloop.policies.cache.first_requests import REMEMBERED, FirstRequest
+from warmloop.policies.delivery import Feature, Losses
 from warmloop.policies.fallback.usage_checks import CacheRecord
 
 T = TypeVar("T")
@@ -48,22 +49,26 @@ class Knowledge:
     """Replaced by each response."""
     deferral: Expiring[Finding] = field(default_factory=Expiring)
     cache: Expiring[CacheRecord] = field(default_factory=Expiring)
-    refused_catalog_bytes: Expiring[int] = field(default_factory=Expiring)
+    rejected_catalog_bytes: Expiring[int] = field(default_factory=Expiring)
     # Doubts that were looked into and came to nothing, so that the next response doesn't raise them again.
     deferral_rechecked: Expiring[bool] = field(default_factory=Expiring)
     usage_checked: Expiring[bool] = field(default_factory=Expiring)
-    openings: deque[Opening] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
+    first_requests: deque[FirstRequest] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
     """An agent's system prompt never changes, so one with the time in it shows only across agents."""
-    _lost: dict[str, Expiring[str]] = field(default_factory=dict)
+    _lost: dict[Feature, Expiring[str]] = field(default_factory=dict)
 
-    def lost(self, now: float) -> dict[str, str]:
+    def note_model(self, *names: object) -> None:
+        """Behind an alias, the response may still say which model answered. The first name given wins."""
+        self.served_model = next((each for each in names if isinstance(each, str) and each), self.served_model)
+
+    def lost(self, now: float) -> Losses:
         """The evidence for each feature that the endpoint lacks."""
         return {feature: evidence for feature, loss in self._lost.copy().items() if (evidence := loss.get(now))}
 
-    def lose(self, feature: str, evidence: str, now: float) -> None:
+    def lose(self, feature: Feature, evidence: str, now: float) -> None:
         self._lost[feature] = Expiring(evidence, now + REMEMBER_SECONDS)
 
-    def regain(self, feature: str) -> None:
+    def regain(self, feature: Feature) -> None:
         self._lost.pop(feature, None)
 
     @property
@@ -80,7 +85,3 @@ _locks = RunVar[dict[Knowledge, anyio.Lock]]("warmloop_probing")
 
 def knowledge_of(url: str, model: str) -> Knowledge:
     return _known.setdefault((url, model), Knowledge())
-
-
-def forget_all() -> None:
-    _known.clear()

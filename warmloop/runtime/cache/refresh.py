@@ -1,6 +1,5 @@
 """Renewing a conversation's cache by sending its last request again, for no output. Each refresh is billed."""
 
-import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 
@@ -11,26 +10,27 @@ from warmloop.conversation.errors import ModelError
 from warmloop.conversation.rendering import render
 from warmloop.conversation.state import Round
 from warmloop.conversation.usage import Bill
-from warmloop.policies.cache.ttl import allows_refresh, refresh_time
+from warmloop.policies.cache.ttl import LIFETIMES, REFRESH_AHEAD, allows_refresh, refresh_pays, request_history
 from warmloop.policies.delivery import Feature
-from warmloop.runtime.cache import ttl as warmth
+from warmloop.policies.models import TYPICAL_PRICES
+from warmloop.runtime.cache.shared_prefix import one_writer, shared_prefix
 from warmloop.runtime.request import next_request, send_unstreamed
 from warmloop.runtime.run import Run
-from warmloop.runtime.session import background_tasks
+from warmloop.runtime.tasks import background_tasks
 from warmloop.telemetry.logs import get_logger
 
 log = get_logger(__name__)
 
 _WAIT_FOR_REFRESH = 10.0
-_NAP, _NAP_ON_ANOTHER_CLOCK = 5.0, 0.02
+_LONGEST_SLEEP = LIFETIMES["5m"] - REFRESH_AHEAD  # no request that begins meanwhile needs a refresh sooner
 
 
 async def refresh(run: Run) -> Bill | None:
     """Renew the cache entries of the last request. Before any request, write the prefix."""
     prefix_only = run.state.reply is None
-    if not _can_refresh(run) or (prefix_only and not render(run.conversation).prefix_tokens):
+    if not _can_refresh(run) or (prefix_only and not render(run.state).prefix_tokens):
         return None
-    async with warmth.prefix_written_once(run) as on_start:
+    async with one_writer(run) as on_start:
         response = await send_unstreamed(run, next_request(run, refresh=True, prefix_only=prefix_only))
         on_start()
     await run.append(SideRequest("refresh", response.bill))
@@ -44,7 +44,7 @@ def _can_refresh(run: Run) -> bool:
     if state.prefix.model != run.settings.model:
         return False  # the next turn is a rewrite
     # The request that a server call was waiting for would have the API run that call again.
-    resumes_server = any(isinstance(item.speech, Round) and item.speech.exclusive for item in state.context[-2:])
+    resumes_server = any(isinstance(item.entry, Round) and item.entry.exclusive for item in state.context[-2:])
     return not (state.awaits_server or resumes_server) and allows_refresh(state.prefix.settings | state.options.fields)
 
 
@@ -54,6 +54,7 @@ class Refresher:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._is_wanted = False
+        self._calls_began: anyio.Event | None = None
         self._refreshes = 0
         self._sending = anyio.Lock()
         self._scope = anyio.CancelScope()
@@ -61,6 +62,8 @@ class Refresher:
     async def during(self, calls: Awaitable[None]) -> None:
         """Keep the cache warm for as long as the calls take, and that is cheaper than writing it again."""
         self._is_wanted, self._refreshes = True, 0
+        if self._calls_began:
+            self._calls_began.set()
         await calls
         self._is_wanted = False
         if self._sending.locked():  # it will be paid for, so it should be counted
@@ -69,27 +72,31 @@ class Refresher:
                 pass
 
     async def watch(self) -> None:
-        # A test's clock can pass a deadline at any moment.
-        nap = _NAP if self._run.settings.clock is time.time else _NAP_ON_ANOTHER_CLOCK
+        clock = self._run.settings.clock
+        sleep = getattr(clock, "sleep", anyio.sleep)  # a clock that jumps has to wake its sleepers itself
         while True:
-            await anyio.sleep(nap)
-            if self._is_wanted and self._is_due():
+            if (wait := request_history(self._run.conversation).expires - REFRESH_AHEAD - clock()) > 0:
+                await sleep(min(wait, _LONGEST_SLEEP))
+            elif self._is_wanted and self._pays():
                 self._sending.acquire_nowait()
                 with anyio.CancelScope() as self._scope:
                     if not await self._renew():
                         self._is_wanted = False
                 self._sending.release()
+            else:
+                self._calls_began = anyio.Event()
+                await self._calls_began.wait()
 
-    def _is_due(self) -> bool:
+    def _pays(self) -> bool:
         run = self._run
-        rhythm, now, reply = warmth.rhythm_of(run.conversation), run.settings.clock(), run.state.reply
-        if not (reply and rhythm.is_warm(now)) or run.settings.limits.reached(run.turns, run.spent, 0):
+        history, reply, rendering = request_history(run.conversation), run.state.reply, render(run.state)
+        if not (reply and history.is_warm(run.settings.clock())) or run.limit_reached():
             return False
         if reply.bill.usage.cache_read_input_tokens == reply.bill.usage.cache_creation_input_tokens == 0:
             return False  # too short to cache, or the markers never arrived
-        warm_prefix = render(run.conversation).prefix_tokens if warmth.prefix_used_since(run, rhythm.at) else 0
-        due = refresh_time(rhythm, self._refreshes, warmth.prices(run), warm_prefix=warm_prefix)
-        return due is not None and now >= due
+        is_shared = shared_prefix(run.settings, run.state).was_used_since(history.at)
+        prices = run.session.model.prices(rendering.tokens) or TYPICAL_PRICES
+        return refresh_pays(history, self._refreshes, prices, warm_prefix=rendering.prefix_tokens if is_shared else 0)
 
     async def _renew(self) -> bool:
         """Returns whether another refresh could be of use."""

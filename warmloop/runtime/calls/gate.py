@@ -1,14 +1,16 @@
 """Every tool call passes here under the tool's real name, whether it came directly, wrapped or from a script.
 
 The order is fixed: deny rules, before-hook, validation, allow rules or approval of these exact arguments, the
-tool with its timeout, after-hook. Whatever goes wrong on the way closes the gate.
+tool with its timeout, after-hook. Whatever goes wrong on the way closes the gate. `admit` takes the steps up to the
+decision, and `complete` the rest.
 """
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import anyio
@@ -16,11 +18,12 @@ import anyio.lowlevel
 import anyio.to_thread
 
 from warmloop.conversation.encoding import Json, plain_copy
-from warmloop.conversation.entries import ApprovalRequest, Decision, Start
-from warmloop.conversation.events import CallStarted
+from warmloop.conversation.entries import Answer, ApprovalRequest, Decision, Start
+from warmloop.conversation.events import CallFinished, CallStarted
 from warmloop.conversation.result import ToolCall
 from warmloop.conversation.state import Call
-from warmloop.runtime import tracing
+from warmloop.policies.permissions import Permissions
+from warmloop.runtime.builtin import RESERVED_NAMES
 from warmloop.runtime.calls.results import as_content, failure
 from warmloop.runtime.run import Run
 from warmloop.telemetry.logs import get_logger
@@ -34,8 +37,10 @@ MAY_RACE = "This call was not run, because one before it may still be running."
 
 @dataclass(frozen=True, slots=True)
 class Cleared:
-    tool: Tool
     call: ToolCall
+    invoke: Callable[[], Awaitable["Outcome"]]
+    may_act: bool = True
+    """Whether its start has to be logged. Only reading the log itself needs no such record."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,12 +70,12 @@ async def find_tool(run: Run, name: str) -> Tool | None:
     return tool if tool and not run.permissions.denies(tool) and session.definition(tool) else None
 
 
-async def clear(run: Run, tool: Tool, call: ToolCall, logged: Call | None) -> Cleared | Waiting | Outcome:
+async def admit(run: Run, tool: Tool, call: ToolCall, logged: Call | None) -> Cleared | Waiting | Outcome:
     """Decide whether a call may run. `logged` holds any earlier decision on it."""
     try:
         call = replace(call, arguments=await _checked_arguments(run, tool, call))
-        if (decision := _earlier_decision(call, logged)) is None and not _needs_approval(run, tool, call):
-            return Cleared(tool, call)
+        if (decision := _earlier_decision(call, logged)) is None and not _needs_approval(run.permissions, tool, call):
+            return Cleared(call, partial(_run_tool, run, tool, call))
         if decision is None and (approve := run.settings.approve):
             decision = decided(call.id, await _awaited(approve, deepcopy(call), run.context))
     except Exception as error:
@@ -83,7 +88,7 @@ async def clear(run: Run, tool: Tool, call: ToolCall, logged: Call | None) -> Cl
     if logged is None or logged.decision is not decision:
         await run.append(decision)
     if decision.approved:
-        return Cleared(tool, call)
+        return Cleared(call, partial(_run_tool, run, tool, call))
     return Outcome(call, failure(f"The user refused this call. {decision.reason}".strip()))
 
 
@@ -102,7 +107,7 @@ async def _checked_arguments(run: Run, tool: Tool, call: ToolCall) -> Json:
 
 
 def decided(call_id: str, verdict: object) -> Decision:
-    """Only `True` approves, so the reason for a refusal can't be taken for consent."""
+    """Only `True` approves, so the reason for a denial can't be taken for consent."""
     return Decision(call_id, verdict is True, verdict if isinstance(verdict, str) else "")
 
 
@@ -116,8 +121,8 @@ def _earlier_decision(call: ToolCall, logged: Call | None) -> Decision | None:
     return logged.decision if not logged.decision.approved or logged.request == _request(call) else None
 
 
-def _needs_approval(run: Run, tool: Tool, call: ToolCall) -> bool:
-    if not run.permissions.allows(tool):
+def _needs_approval(permissions: Permissions, tool: Tool, call: ToolCall) -> bool:
+    if not permissions.allows(tool):
         return True
     if not callable(tool.needs_approval):
         return tool.needs_approval
@@ -127,17 +132,37 @@ def _needs_approval(run: Run, tool: Tool, call: ToolCall) -> bool:
     return bool(tool.needs_approval(deepcopy(defaults | call.arguments)))
 
 
-async def start(run: Run, call: ToolCall) -> None:
-    """Log that a call begins, unless the run is cancelled already. From here on, its outcome may be unknown."""
-    await anyio.lowlevel.checkpoint_if_cancelled()
-    await run.append(Start(call.id, call.tool, call.arguments))
+async def complete(run: Run, verdict: Cleared | Outcome, to_answer: Callable[[Outcome], Answer]) -> Outcome:
+    """Run a call if it was cleared, and log its answer."""
+    if isinstance(verdict, Outcome):
+        decline(run, verdict, to_answer(verdict))
+        await run.save()
+        return verdict
+    call = verdict.call
+    with run.observer.tool(call) as observe:
+        if verdict.may_act:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            await run.append(Start(call.id, call.tool, call.arguments))  # from here on, its outcome may be unknown
+        run.emit(CallStarted(call))
+        outcome = await verdict.invoke()
+        answer = to_answer(outcome)
+        observe(finished := CallFinished(call, answer.content, answer.is_error, outcome.exception))
+    run.record(answer)
+    run.emit(finished)
+    await run.save()
+    return outcome
 
 
-@tracing.tool_call
-async def execute(run: Run, cleared: Cleared) -> Outcome:
-    tool, call = cleared.tool, cleared.call
-    await start(run, call)
-    run.emit(CallStarted(call))
+def decline(run: Run, outcome: Outcome, answer: Answer) -> None:
+    """Answer a call without running it."""
+    finished, name = CallFinished(outcome.call, answer.content, answer.is_error, outcome.exception), outcome.call.tool
+    if not outcome.may_be_running:  # one that an earlier run began was interrupted, not denied
+        run.observer.denial(finished, is_known=name in RESERVED_NAMES or bool(run.session.catalog.get(name)))
+    run.record(answer)
+    run.emit(finished)
+
+
+async def _run_tool(run: Run, tool: Tool, call: ToolCall) -> Outcome:
     outcome = await _invoke(run, tool, call)
     if hook := run.settings.after_call:
         try:

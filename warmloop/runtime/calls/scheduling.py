@@ -1,30 +1,30 @@
 """Answers the calls in a reply: neighbouring read-only ones together, and all others in the order given."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain, groupby
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from warmloop.conversation.blocks import SERVER_SEARCH, is_from_container, query_of, text_block, text_of
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Answer
-from warmloop.conversation.events import CallFinished, CallStarted
 from warmloop.conversation.result import ToolCall
 from warmloop.conversation.state import Call
-from warmloop.runtime import builtin, tracing
+from warmloop.runtime import builtin
 from warmloop.runtime.calls import gate, results
 from warmloop.runtime.calls.gate import Cleared, Outcome, Waiting
 from warmloop.runtime.calls.results import failure
 from warmloop.runtime.calls.scripts import run_script
-from warmloop.runtime.context import discovery
+from warmloop.runtime.calls.search import search
+from warmloop.runtime.context.discovery import unseen
 from warmloop.runtime.run import Run
-from warmloop.runtime.session import task_group
-from warmloop.tools import lookup, sandbox
+from warmloop.runtime.tasks import task_group
+from warmloop.tools import lookup
 from warmloop.tools.schema.wire import InvalidArgumentsError, WireTool
 from warmloop.tools.tool import Tool, ToolError
 
 _SEARCH, _CALL, _READ, _CODE = (
-    each["name"] for each in (builtin.SEARCH_TOOLS, builtin.CALL_TOOL, builtin.READ_RESULT, sandbox.DEFINITION)
+    each["name"] for each in (builtin.SEARCH_TOOLS, builtin.CALL_TOOL, builtin.READ_RESULT, builtin.RUN_CODE)
 )
 _UNKNOWN_OUTCOME = "This call was interrupted, and its outcome is unknown. Check before you repeat it."
 
@@ -34,18 +34,14 @@ class _Job:
     logged: Call
     call: ToolCall
     tool: Tool | None
-    refusal: str | None = None
+    denial: str | None = None
 
     @property
     def is_read_only(self) -> bool:
         return self.tool.read_only if self.tool else self.call.tool != _CODE
 
 
-class _Builtin:
-    """The call is to one of the runtime's own tools, which need no gate."""
-
-
-_Verdict: TypeAlias = Cleared | Waiting | Outcome | _Builtin
+_Verdict: TypeAlias = Cleared | Outcome | Literal["search"]
 
 
 async def answer_calls(run: Run) -> None:
@@ -54,8 +50,9 @@ async def answer_calls(run: Run) -> None:
     may_race = False
     for batch in batches:
         admitted = [(job, await _admit(run, job, may_race)) for job in batch]
-        may_race |= await _perform_together(run, [each for each in admitted if not isinstance(each[1], Waiting)])
-        if any(isinstance(verdict, Waiting) for _, verdict in admitted):
+        decided = [(job, verdict) for job, verdict in admitted if not isinstance(verdict, Waiting)]
+        may_race |= await _perform_together(run, decided)
+        if len(decided) < len(admitted):
             break
     for job in chain.from_iterable(batches):
         await _admit(run, job, may_race)  # only so that the user gets every question at once
@@ -75,10 +72,10 @@ def abandon_calls(run: Run) -> None:
     for logged in run.state.pending:
         name, arguments = _unwrap(logged.block)
         call = ToolCall(logged.id, found.tool if (found := run.state.known.get(name)) else name, arguments)
-        is_refused = logged.request and not (logged.decision and logged.decision.approved)
-        why = "The user refused this call." if is_refused else "This call was not run, as the user spoke first."
-        outcome = Outcome(call, failure(_UNKNOWN_OUTCOME if logged.started else why))
-        _finish(run, _Job(logged, call, None), outcome)
+        is_denied = logged.request and not (logged.decision and logged.decision.approved)
+        why = "The user refused this call." if is_denied else "This call was not run, as the user spoke first."
+        outcome = Outcome(call, failure(_UNKNOWN_OUTCOME if logged.started else why), may_be_running=logged.started)
+        gate.decline(run, outcome, _answer(run, _Job(logged, call, None), outcome))
 
 
 def _batches(jobs: list[_Job]) -> list[list[_Job]]:
@@ -93,18 +90,19 @@ async def _resolve(run: Run, logged: Call) -> _Job:
     name, arguments = _unwrap(logged.block)
     is_builtin = name in (_SEARCH, _CALL, _READ) or (name == _CODE and run.session.sandbox is not None)
     tool = None if is_builtin else await gate.find_tool(run, name)
-    refusal = None
+    denial = None
     if logged.started and not (tool and (tool.idempotent or tool.read_only)):
-        refusal = _UNKNOWN_OUTCOME
+        denial = _UNKNOWN_OUTCOME
     elif not logged.is_whole:
-        refusal = "This call was not run, because its input was cut off or was not valid JSON. Send it again."
+        denial = "This call was not run, because its input was cut off or was not valid JSON. Send it again."
     elif run.state.reply and run.state.reply.stop_reason == "schema_enforcement_failed":
-        refusal = "This call was not run, because its reply didn't fit the schemas. Send it again."
+        denial = "This call was not run, because its reply didn't fit the schemas. Send it again."
     elif name == _CALL:
-        refusal = lookup.HOW_TO_CALL
+        denial = lookup.HOW_TO_CALL
     elif not (tool or is_builtin):
-        refusal = f"No tool named {name[:200]!r} is available.{discovery.advice(run)}"
-    return _Job(logged, ToolCall(logged.id, tool.id if tool else name, arguments), tool, refusal)
+        advice = " Search for the tool that you need." if run.state.prefix and run.state.prefix.directory else ""
+        denial = f"No tool named {name[:200]!r} is available.{advice}"
+    return _Job(logged, ToolCall(logged.id, tool.id if tool else name, arguments), tool, denial)
 
 
 def _unwrap(block: Json) -> tuple[str, Json]:
@@ -116,58 +114,54 @@ def _unwrap(block: Json) -> tuple[str, Json]:
     return (lookup.unwrap(given) if name == _CALL else None) or (name, given)
 
 
-async def _admit(run: Run, job: _Job, may_race: bool) -> _Verdict:
-    if job.refusal:
-        return Outcome(job.call, failure(job.refusal), may_be_running=job.refusal == _UNKNOWN_OUTCOME)
+async def _admit(run: Run, job: _Job, may_race: bool) -> _Verdict | Waiting:
+    if job.denial:
+        return Outcome(job.call, failure(job.denial), may_be_running=job.denial == _UNKNOWN_OUTCOME)
     if may_race and not job.is_read_only:
         return Outcome(job.call, failure(gate.MAY_RACE))
-    return await gate.clear(run, job.tool, job.call, job.logged) if job.tool else _Builtin()
+    if job.tool:
+        return await gate.admit(run, job.tool, job.call, job.logged)
+    try:  # rules and hooks don't apply to the runtime's own tools
+        _builtin(job.call.tool).check(job.call.arguments)
+    except InvalidArgumentsError as error:
+        return gate.failed(job.call, error, "The call failed")
+    if job.call.tool == _SEARCH:
+        return "search"
+    return Cleared(job.call, partial(_use_builtin, run, job.call), may_act=job.call.tool == _CODE)
 
 
 async def _perform(run: Run, job: _Job, verdict: _Verdict) -> bool:
     """Run a call if it may run, and log its answer. Returns whether it may still be running."""
-    if isinstance(verdict, Outcome):
-        outcome = verdict
-    elif isinstance(verdict, Cleared):
-        outcome = await gate.execute(run, verdict)
-    else:
+    if isinstance(verdict, str):
         try:
-            arguments = _builtin(job.call.tool).check(job.call.arguments)
-            if job.call.tool == _SEARCH:
-                await discovery.search(run, job.call.id, arguments)
-                return False
-            outcome = await _use_builtin(run, job.call)
-        except (ToolError, InvalidArgumentsError) as error:
-            outcome = gate.failed(job.call, error, "The call failed")
-    _finish(run, job, outcome)
-    await run.save()
-    return outcome.may_be_running
+            await search(run, job.call.id, job.call.arguments)
+            return False
+        except ToolError as error:
+            verdict = gate.failed(job.call, error, "The call failed")
+    return (await gate.complete(run, verdict, partial(_answer, run, job))).may_be_running
 
 
 @cache
 def _builtin(name: str) -> WireTool:
-    definition = {_SEARCH: builtin.SEARCH_TOOLS, _READ: builtin.READ_RESULT, _CODE: sandbox.DEFINITION}[name]
+    definition = {_SEARCH: builtin.SEARCH_TOOLS, _READ: builtin.READ_RESULT, _CODE: builtin.RUN_CODE}[name]
     return WireTool(name, "", definition["input_schema"])
 
 
-@tracing.tool_call
 async def _use_builtin(run: Run, call: ToolCall) -> Outcome:
-    if call.tool == _CODE:
-        await gate.start(run, call)
-    run.emit(CallStarted(call))
-    if call.tool == _CODE:
-        return await run_script(run, call)
-    page = results.read_result(run.state.oversized, call.arguments, run.settings.max_result_tokens)
+    try:
+        if call.tool == _CODE:
+            return await run_script(run, call)
+        page = results.read_result(run.state.oversized, call.arguments, run.settings.max_result_tokens)
+    except ToolError as error:
+        return gate.failed(call, error, "The call failed")
     return Outcome(call, results.as_content(page))
 
 
-def _finish(run: Run, job: _Job, outcome: Outcome) -> None:
+def _answer(run: Run, job: _Job, outcome: Outcome) -> Answer:
     call, content = outcome.call, outcome.content
     if is_from_container(job.logged.block):
-        answer = Answer(call.id, (text_block(text_of(content.blocks) or "null"),), content.is_error)
-    else:
-        answer = results.answer(call.id, content, run.settings.max_result_tokens)
-        if job.tool and isinstance(outcome.exception, InvalidArgumentsError):
-            answer = replace(answer, found=tuple(discovery.unseen(run, [job.tool], quotes_count=True)))
-    run.record(answer)
-    run.emit(CallFinished(call, answer.content, answer.is_error, outcome.exception))
+        return Answer(call.id, (text_block(text_of(content.blocks) or "null"),), content.is_error)
+    answer = results.answer(call.id, content, run.settings.max_result_tokens)
+    if job.tool and isinstance(outcome.exception, InvalidArgumentsError):
+        return replace(answer, found=tuple(unseen(run.state, [job.tool], quotes_count=True)))
+    return answer

@@ -10,7 +10,6 @@ import anyio
 from warmloop.conversation.blocks import text_of
 from warmloop.conversation.encoding import Json, to_text
 from warmloop.conversation.entries import Answer
-from warmloop.conversation.events import CallFinished
 from warmloop.conversation.result import ToolCall
 from warmloop.runtime.calls import gate
 from warmloop.runtime.calls.gate import Cleared, Outcome, Waiting
@@ -25,14 +24,6 @@ async def run_script(run: Run, script: ToolCall) -> Outcome:
     numbers, asking, changing = count(1), anyio.Lock(), anyio.Lock()
     unfinished: set[str] = set()
 
-    async def execute(cleared: Cleared) -> Outcome:
-        if not cleared.tool.read_only:
-            unfinished.add(cleared.call.id)  # and stays so if the script ends first
-        outcome = await gate.execute(run, cleared)
-        if not outcome.may_be_running:
-            unfinished.discard(cleared.call.id)
-        return outcome
-
     async def call_tool(name: str, arguments: Json) -> Any:
         if (tool := await gate.find_tool(run, name)) is None:
             raise ToolError(f"No tool named {name[:200]!r} is available.")
@@ -41,18 +32,22 @@ async def run_script(run: Run, script: ToolCall) -> Outcome:
             if unfinished and not tool.read_only:
                 raise ToolError(gate.MAY_RACE)
             async with asking:
-                verdict = await gate.clear(run, tool, call, None)
+                verdict = await gate.admit(run, tool, call, None)
             if isinstance(verdict, Waiting):
                 verdict = Outcome(call, failure("This call needs approval. Make it directly, not from code."))
-            outcome = await execute(verdict) if isinstance(verdict, Cleared) else verdict
-        blocks, is_error = tuple(outcome.content.blocks), outcome.content.is_error
-        run.record(Answer(call.id, blocks, is_error))
-        run.emit(CallFinished(outcome.call, blocks, is_error, outcome.exception))
-        await run.save()
+            elif isinstance(verdict, Cleared) and not tool.read_only:
+                unfinished.add(call.id)  # and stays so if the script ends first
+            outcome = await gate.complete(run, verdict, _whole_answer)
+            if not outcome.may_be_running:
+                unfinished.discard(call.id)
         return _value(tool, outcome)
 
     printed = await run.session.sandbox.run(script.arguments["code"], list(run.state.loaded), call_tool)
     return Outcome(script, as_content(printed), may_be_running=bool(unfinished))
+
+
+def _whole_answer(outcome: Outcome) -> Answer:
+    return Answer(outcome.call.id, tuple(outcome.content.blocks), outcome.content.is_error)
 
 
 def _value(tool: Tool, outcome: Outcome) -> Any:

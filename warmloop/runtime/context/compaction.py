@@ -7,8 +7,9 @@ from warmloop.conversation.blocks import text_of
 from warmloop.conversation.encoding import BYTES_PER_TOKEN, estimate_tokens, to_bytes
 from warmloop.conversation.entries import Answer, Entry, Prompt, Reply, SideRequest, StepDown, Summary
 from warmloop.conversation.rendering import render
-from warmloop.conversation.state import Item, Round
+from warmloop.conversation.state import Item, Round, State
 from warmloop.conversation.transcript import transcript
+from warmloop.policies.cache.ttl import request_history
 from warmloop.policies.compaction import (
     SUMMARY_TOKENS,
     Compaction,
@@ -20,13 +21,12 @@ from warmloop.policies.compaction import (
 )
 from warmloop.policies.delivery import Feature
 from warmloop.policies.fallback.rejections import is_too_long
-from warmloop.runtime import tracing
 from warmloop.runtime.api.errors import RequestError
-from warmloop.runtime.cache.ttl import rhythm_of
-from warmloop.runtime.context.options import settle_options
-from warmloop.runtime.context.prefix import settle_prefix
+from warmloop.runtime.context.options import update_options
+from warmloop.runtime.context.prefix import update_prefix
 from warmloop.runtime.request import Request, headers, next_request, send
 from warmloop.runtime.run import Run
+from warmloop.telemetry import spans
 from warmloop.telemetry.logs import get_logger
 
 log = get_logger(__name__)
@@ -41,11 +41,10 @@ _SMALLEST_PIECE = 1_000
 _WORST_OVERESTIMATE = 1.5
 
 
-def context_size(run: Run) -> int:
-    state = run.state
+def context_size(state: State) -> int:
     # A reply from before a rewrite measured another context.
-    last = state.reply if any(item.speech is state.reply for item in state.context[state.stale :][-8:]) else None
-    return context_tokens(render(run.conversation).tokens, last)
+    last = state.reply if any(item.entry is state.reply for item in state.context[state.stale :][-8:]) else None
+    return context_tokens(render(state).tokens, last)
 
 
 async def compact_if_due(run: Run) -> None:
@@ -54,15 +53,18 @@ async def compact_if_due(run: Run) -> None:
     if policy is None or state.mid_turn:
         return
     if "context_management" in state.prefix.settings:
-        if not (evidence := _against_the_server(run, policy)):
+        if not (evidence := _why_server_compaction_fails(state, policy.server_trigger(window))):
             return
         await run.append(StepDown(Feature.SERVER_COMPACTION.value, evidence))
-        await settle_prefix(run, state.prefix.wanted, run.lost)
-    if context_size(run) <= _trigger(run, policy) or run.turns < run.next_summary_turn:
+        await update_prefix(run, state.prefix.wanted, run.lost)
+    if context_size(state) <= _trigger(run, policy) or run.spending.turns < run.next_summary_turn:
         return
-    rendering = render(run.conversation)
+    rendering = render(run.state)
     index = cut(state.context, rendering.sizes, policy.kept_tokens(window, rendering.tokens))
-    if not is_worthwhile(_history_tokens(run, index) - _returning_tokens(run, index, policy), rendering.tokens):
+    if not is_worthwhile(
+        _history_tokens(state, index) - min(_schemas_in_use(state, index), policy.restored_tokens(window)),
+        rendering.tokens,
+    ):
         return
     if is_backing_off(run.conversation.entries):
         return
@@ -70,7 +72,7 @@ async def compact_if_due(run: Run) -> None:
         await _compact(run, index)
     except RequestError as error:
         log.warning("A summary failed, and the history stays as it is.", status=error.status)
-        run.next_summary_turn = 2 * run.turns + 2  # an error costs no money, but its retries take time
+        run.next_summary_turn = 2 * run.spending.turns + 2  # an error costs no money, but its retries take time
 
 
 async def compact_now(run: Run, *, overflowed: bool = False) -> bool:
@@ -79,65 +81,67 @@ async def compact_now(run: Run, *, overflowed: bool = False) -> bool:
     if state.mid_turn or state.prefix is None:
         return False
     if state.prefix.model != run.settings.model:  # the agent knows the window and the prices of its own model only
-        await settle_prefix(run, state.prefix.wanted, run.lost)
-        await settle_options(run, run.lost)
-    rendering = render(run.conversation)
+        await update_prefix(run, state.prefix.wanted, run.lost)
+        await update_options(run, run.lost)
+    rendering = render(run.state)
     index = cut(state.context, rendering.sizes, policy.kept_tokens(window, rendering.tokens), overflowed=overflowed)
     if overflowed:
-        everything = _history_tokens(run, len(state.context))
+        everything = _history_tokens(state, len(state.context))
         if rendering.tokens - everything > window * _WORST_OVERESTIMATE:
             return False  # what can't be summarised is too long by itself, so the history is not to blame
-        if _history_tokens(run, index) < everything / 2:
+        if _history_tokens(state, index) < everything / 2:
             index = len(state.context)  # the latest round is itself the trouble
-    return _history_tokens(run, index) > 0 and await _compact(run, index, overflowed=overflowed)
+    return _history_tokens(state, index) > 0 and await _compact(run, index, overflowed=overflowed)
 
 
 def _trigger(run: Run, policy: Compaction) -> float:
     trigger = policy.trigger(run.session.model.window)
     if not policy.is_early(run.settings.cache_ttl):
         return trigger
-    at_prompt = any(isinstance(item.speech, Prompt) for item in run.state.unanswered)
-    return trigger * share_of_trigger(rhythm_of(run.conversation), run.settings.clock(), at_prompt=at_prompt)
+    at_prompt = any(isinstance(item.entry, Prompt) for item in run.state.unanswered)
+    return trigger * share_of_trigger(request_history(run.conversation), run.settings.clock(), at_prompt=at_prompt)
 
 
-def _against_the_server(run: Run, policy: Compaction) -> str | None:
+def _why_server_compaction_fails(state: State, trigger: int) -> str | None:
     """The API compacts whenever it is over the trigger, so where that doesn't help, it would do nothing else."""
-    reply = run.state.reply
+    reply = state.reply
     if reply and reply.stop_reason == "compaction" and not reply.blocks:
         return "the API wrote no summary"
-    trigger = policy.server_trigger(run.session.model.window)
-    staying = render(run.conversation).tokens - _history_tokens(run, len(run.state.context))
+    staying = render(state).tokens - _history_tokens(state, len(state.context))
     return None if is_worthwhile(trigger - staying, trigger) else "a summary would free too little of the context"
 
 
-def _has_lapsed(run: Run) -> bool:
-    return rhythm_of(run.conversation).has_lapsed(run.settings.clock())
+def _has_expired(run: Run) -> bool:
+    return request_history(run.conversation).has_expired(run.settings.clock())
 
 
-def _history_tokens(run: Run, index: int) -> int:
+def _history_tokens(state: State, index: int) -> int:
     """The tokens before a cut, but for the current request and what the runtime will write again afterwards."""
-    older = zip(run.state.context[:index], render(run.conversation).sizes, strict=False)
+    older = zip(state.context[:index], render(state).sizes, strict=False)
     return sum(
-        size for item, size in older if item is not run.state.prompt and isinstance(item.speech, Prompt | Reply | Round)
+        size for item, size in older if item is not state.prompt and isinstance(item.entry, Prompt | Reply | Round)
     )
 
 
-def _returning_tokens(run: Run, index: int, policy: Compaction) -> int:
+def _schemas_in_use(state: State, index: int) -> int:
     """Of the history before a cut, the schemas that will be loaded again at once."""
-    carriers = (each for each in _entries(run.state.context[:index]) if isinstance(each, Reply | Answer))
-    used = (found for each in carriers for found in each.found if found.tool in run.state.last_used)
-    budget = policy.restored_tokens(run.session.model.window)
-    return min(sum(estimate_tokens(found.definition) for found in used), budget)
+    carriers = (each for each in _entries(state.context[:index]) if isinstance(each, Reply | Answer))
+    used = (found for each in carriers for found in each.found if found.tool in state.last_used)
+    return sum(estimate_tokens(found.definition) for found in used)
 
 
-@tracing.step("compaction")
 async def _compact(run: Run, index: int, *, overflowed: bool = False) -> bool:
+    with spans.span("warmloop.compaction"):
+        return await _write_summary(run, index, overflowed)
+
+
+async def _write_summary(run: Run, index: int, overflowed: bool) -> bool:
     context, policy = run.state.context, run.settings.compaction or Compaction()
     instruction = _INSTRUCTION.format(f"{policy.instructions} " if policy.instructions else "")
     text = None
     if not overflowed:
         # Writing a lapsed history to the cache just before it is dropped would be a waste.
-        request = next_request(run, aside=instruction, prefix_only=_has_lapsed(run))
+        request = next_request(run, aside=instruction, prefix_only=_has_expired(run))
         try:
             text = await _summarise(run, request, needs_tags=True)
         except RequestError as error:
@@ -180,8 +184,8 @@ async def _summarise_in_pieces(run: Run, items: Sequence[Item], instruction: str
 
 
 def _entries(items: Sequence[Item]) -> Iterator[Entry]:
-    for _, speech in items:
-        yield from speech.answers if isinstance(speech, Round) else [speech]
+    for _, entry in items:
+        yield from entry.answers if isinstance(entry, Round) else [entry]
 
 
 async def _summarise(run: Run, request: Request, *, needs_tags: bool) -> str | None:

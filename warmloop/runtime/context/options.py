@@ -2,13 +2,13 @@
 
 from warmloop.conversation.encoding import Json, plain_copy
 from warmloop.conversation.entries import Note, Options, Ttl
-from warmloop.policies.delivery import Feature
-from warmloop.runtime.cache import ttl as warmth
-from warmloop.runtime.context.prefix import note_loss
+from warmloop.policies.delivery import Feature, Losses
+from warmloop.runtime.cache.ttl import choose_ttl
+from warmloop.runtime.context.prefix import log_loss
 from warmloop.runtime.run import Run
 
 
-async def settle_options(run: Run, lost: dict[str, str]) -> None:
+async def update_options(run: Run, lost: Losses) -> None:
     settings = run.settings
     fields: Json = {"max_tokens": settings.max_tokens, **settings.extra_body}
     if settings.metadata:
@@ -17,20 +17,20 @@ async def settle_options(run: Run, lost: dict[str, str]) -> None:
         fields["output_config"] = {**fields.get("output_config", {}), "format": output.format}
     elif output:
         if output.format:
-            await note_loss(run, Feature.STRUCTURED_OUTPUT, lost)
+            await log_loss(run, Feature.STRUCTURED_OUTPUT, lost)
         await _say_once(run, Note(output.instruction))
-    for feature in (*(f"beta:{beta}" for beta in settings.betas), Feature.CACHING, Feature.USAGE):
-        await note_loss(run, feature, lost)
+    for feature in (*map(Feature.beta, settings.betas), Feature.CACHING, Feature.USAGE):
+        await log_loss(run, feature, lost)
     if (options := Options(await _ttl(run, lost), plain_copy(fields))) != run.state.options:
         await run.append(options)
 
 
-async def _ttl(run: Run, lost: dict[str, str]) -> Ttl | None:
+async def _ttl(run: Run, lost: Losses) -> Ttl | None:
     if Feature.CACHE_MARKERS in lost:
-        await note_loss(run, Feature.CACHE_MARKERS, lost)
+        await log_loss(run, Feature.CACHE_MARKERS, lost)
         return None
-    if (ttl := warmth.choose_ttl(run)) == "1h" and Feature.ONE_HOUR_TTL in lost:
-        await note_loss(run, Feature.ONE_HOUR_TTL, lost)
+    if (ttl := choose_ttl(run)) == "1h" and Feature.ONE_HOUR_TTL in lost:
+        await log_loss(run, Feature.ONE_HOUR_TTL, lost)
         return "5m"
     return ttl
 
@@ -39,5 +39,5 @@ async def _say_once(run: Run, note: Note) -> None:
     """Say something that must stand after the user's current request, unless it still does."""
     state = run.state
     since = state.prompt.position if state.prompt else 0
-    if not state.mid_turn and not any(item.position > since and item.speech == note for item in state.context):
+    if not state.mid_turn and not any(item.position > since and item.entry == note for item in state.context):
         await run.append(note)

@@ -1,24 +1,25 @@
 """The prefix is built from what is configured, and is replaced only when the application or the endpoint forces it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from warmloop.conversation.encoding import Json, digest, plain_copy
-from warmloop.conversation.entries import Delivery, Prefix, RewriteReason, StepDown
+from warmloop.conversation.entries import Delivery, Prefix, RewriteReason, StepDown, defers
 from warmloop.conversation.errors import ModelError
-from warmloop.policies.delivery import SERVER_DELIVERIES, Feature, defers, is_small, possible
+from warmloop.conversation.state import State
+from warmloop.policies.delivery import SERVER_DELIVERIES, Feature, Losses, is_small, possible
 from warmloop.runtime import builtin
 from warmloop.runtime.run import Run
 from warmloop.runtime.session import Session
 from warmloop.runtime.settings import Settings
-from warmloop.tools import lookup, sandbox
+from warmloop.tools import lookup
 from warmloop.tools.schema.strict import mark_strict
 from warmloop.tools.tool import Tool
 
 
-async def wanted_delivery(run: Run) -> Delivery:
+async def wanted_delivery(session: Session, prefix: Prefix | None) -> Delivery:
     """What the agent asks for. Once `auto` has chosen for a conversation, only the application reopens that."""
-    settings, session, prefix = run.settings, run.session, run.state.prefix
+    settings = session.settings
     if settings.delivery != "auto":
         return settings.delivery
     if prefix and prefix.tools_digest == session.once(_tools_digest, prefix.wanted):
@@ -45,7 +46,7 @@ def may_step_down(settings: Settings[Any]) -> bool:
     return settings.step_down and settings.delivery != "reference"
 
 
-async def settle_prefix(run: Run, wanted: Delivery, lost: Mapping[str, str]) -> None:
+async def update_prefix(run: Run, wanted: Delivery, lost: Losses) -> None:
     """Log the first prefix, or a rewrite if the one in force can't be kept."""
     session, current = run.session, run.state.prefix
     delivery = possible(wanted, lost)
@@ -53,47 +54,51 @@ async def settle_prefix(run: Run, wanted: Delivery, lost: Mapping[str, str]) -> 
         feature = Feature.DEFERRAL if delivery == "dispatch" else Feature.SERVER_SEARCH
         if not may_step_down(run.settings):
             raise ModelError(f"the delivery {wanted!r} needs {feature}, and may not step down: {lost[feature]}")
-        await note_loss(run, feature, lost)
+        await log_loss(run, feature, lost)
     if Feature.STRICT in lost and any(tool.strict for tool in run.settings.own_tools):
-        await note_loss(run, Feature.STRICT, lost)
+        await log_loss(run, Feature.STRICT, lost)
     if run.settings.compaction and run.settings.compaction.server:
-        await note_loss(run, Feature.SERVER_COMPACTION, lost)
+        await log_loss(run, Feature.SERVER_COMPACTION, lost)
 
-    reason = _reason_to_rewrite(run, current, wanted, delivery) if current else None
+    reason = _reason_to_rewrite(session, run.state, wanted, delivery)
     if current is None or (reason and (reason == "step_down" or not run.state.mid_turn)):
         await session.connections.ready(everything=delivery == "eager")
-        await run.append(_build(run, wanted, delivery, reason))
+        await run.append(_build(session, run.state, wanted, delivery, reason))
 
 
-async def note_loss(run: Run, feature: str, lost: Mapping[str, str]) -> None:
+async def log_loss(run: Run, feature: Feature, lost: Losses) -> None:
     """Log that the conversation goes without a feature that it would have used."""
     if feature in lost and feature not in run.state.lost:
         await run.append(StepDown(str(feature), lost[feature]))
 
 
-def _reason_to_rewrite(run: Run, current: Prefix, wanted: Delivery, delivery: Delivery) -> RewriteReason | None:
-    settings, lost = run.settings, run.state.lost
+def _reason_to_rewrite(session: Session, state: State, wanted: Delivery, delivery: Delivery) -> RewriteReason | None:
+    if (current := state.prefix) is None:
+        return None
+    settings, lost = session.settings, state.lost
     changes: dict[RewriteReason, bool] = {
         "step_down": (current.wanted == wanted and current.delivery != delivery)
         or (Feature.STRICT in lost and any(tool.get("strict") for tool in current.tools))
         or (Feature.SERVER_COMPACTION in lost and "context_management" in current.settings),
         "model": current.model != settings.model,
         "system": current.system != settings.system and current.system != plain_copy(settings.system),
-        "tools": current.tools_digest != run.session.once(_tools_digest, current.wanted)
-        or not run.state.set_aside.isdisjoint(current.pinned.values()),
+        "tools": current.tools_digest != session.once(_tools_digest, current.wanted)
+        or not state.set_aside.isdisjoint(current.pinned.values()),
         "delivery": current.wanted != wanted,
-        "settings": current.settings != _body_settings(run),
+        "settings": current.settings != _body_settings(session, state),
     }
     return next((reason for reason, changed in changes.items() if changed), None)
 
 
-def _build(run: Run, wanted: Delivery, delivery: Delivery, reason: RewriteReason | None) -> Prefix:
-    session, settings = run.session, run.settings
-    resident = [tool for tool in resident_tools(session, delivery) if tool.id not in run.state.set_aside]
+def _build(
+    session: Session, state: State, wanted: Delivery, delivery: Delivery, reason: RewriteReason | None
+) -> Prefix:
+    settings = session.settings
+    resident = [tool for tool in resident_tools(session, delivery) if tool.id not in state.set_aside]
     api_names = {tool.get("name") for tool in settings.api_tools}
     plain = [tool for tool in resident if tool.id not in api_names]
     definitions = {tool.id: tool.wire.definition for tool in plain}
-    if Feature.STRICT not in run.state.lost:
+    if Feature.STRICT not in state.lost:
         strict = [tool.id for tool in plain if tool.strict]
         definitions |= zip(strict, mark_strict([definitions[each] for each in strict]), strict=True)
 
@@ -101,7 +106,7 @@ def _build(run: Run, wanted: Delivery, delivery: Delivery, reason: RewriteReason
     tools = [
         *(_ways_to_search(delivery) if searches else ()),
         *([builtin.READ_RESULT] if searches or resident else ()),
-        *([sandbox.DEFINITION] if settings.code else ()),
+        *([builtin.RUN_CODE] if settings.code else ()),
         *definitions.values(),
         *_api_tools(settings, delivery in SERVER_DELIVERIES),
         *([builtin.PLACEHOLDER] if defers(delivery) else ()),
@@ -113,7 +118,7 @@ def _build(run: Run, wanted: Delivery, delivery: Delivery, reason: RewriteReason
         delivery=delivery,
         tools=tuple(tools),
         pinned={tool.wire_name: tool.id for tool in resident},
-        settings=_body_settings(run),
+        settings=_body_settings(session, state),
         wanted=wanted,
         tools_digest=session.once(_tools_digest, wanted),
         reason=reason,
@@ -157,15 +162,15 @@ def _tools_digest(session: Session, wanted: Delivery) -> str:
     return digest([definitions, _api_tools(settings, True), bool(settings.code), needs_search])
 
 
-def _body_settings(run: Run) -> Json:
-    settings, compaction = run.settings, run.settings.compaction
+def _body_settings(session: Session, state: State) -> Json:
+    settings, compaction = session.settings, session.settings.compaction
     fields: Json = {}
     if settings.thinking:
         fields["thinking"] = plain_copy(settings.thinking)
     if settings.effort:
         fields["output_config"] = {"effort": settings.effort}
-    if compaction and compaction.server and Feature.SERVER_COMPACTION not in run.state.lost:
-        trigger = compaction.server_trigger(run.session.model.window)
+    if compaction and compaction.server and Feature.SERVER_COMPACTION not in state.lost:
+        trigger = compaction.server_trigger(session.model.window)
         # The pause lets the tools in use be restored before the model goes on.
         edit: Json = {"type": "compact_20260112", "trigger": {"type": "input_tokens", "value": trigger}}
         edit["pause_after_compaction"] = True

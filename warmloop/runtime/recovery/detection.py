@@ -6,15 +6,17 @@ What is proved is remembered for the endpoint. What is only suspected stays with
 from dataclasses import replace
 
 from warmloop.conversation.encoding import BYTES_PER_TOKEN
-from warmloop.conversation.entries import Delivery, Reply
-from warmloop.policies.delivery import Feature, defers, possible
-from warmloop.policies.fallback import usage_checks as evidence
-from warmloop.policies.fallback.rejections import Inquiry
+from warmloop.conversation.entries import Delivery, Reply, defers
+from warmloop.conversation.state import State
+from warmloop.policies.delivery import Feature, possible
+from warmloop.policies.fallback import usage_checks
+from warmloop.policies.fallback.rejections import FeatureSearch
 from warmloop.policies.fallback.usage_checks import CacheRecord, Step
-from warmloop.runtime.api.knowledge import REMEMBER_SECONDS, Finding
+from warmloop.policies.models import Model
+from warmloop.runtime.api.knowledge import REMEMBER_SECONDS, Finding, Knowledge
 from warmloop.runtime.context.prefix import may_step_down
-from warmloop.runtime.context.server_catalog import Offer
-from warmloop.runtime.recovery import probing as probe
+from warmloop.runtime.context.server_catalog import ServerCatalog
+from warmloop.runtime.recovery import probing
 from warmloop.runtime.request import Request
 from warmloop.runtime.run import Run
 
@@ -22,37 +24,37 @@ _INCONCLUSIVE_SECONDS = 30.0
 _UNPROVEN_SECONDS = 600.0
 
 
-async def look_ahead(run: Run, wanted: Delivery) -> None:
+async def check_deferral(run: Run, wanted: Delivery) -> None:
     """Find out what can be known before a request that would defer tools."""
     session, prefix = run.session, run.state.prefix
     if not defers(possible(wanted, run.lost)):
         return
-    if not (_is_too_old(run) or session.endpoint.is_anthropic):
+    if not (_is_too_old(session.model) or session.endpoint.is_anthropic):
         finding = session.knowledge.deferral.get(run.settings.clock()) or await _probe_deferral(run, is_first=True)
         # Lack of proof is no reason to rewrite a conversation, or to fail one that may not step down.
         if finding.unproven and may_step_down(run.settings) and not (prefix and defers(prefix.delivery)):
             _suspect(run, Feature.DEFERRAL, finding.unproven)
-    if _is_too_old(run):  # the probe may have shown what an alias stands for
+    if _is_too_old(session.model):  # the probe may have shown what an alias stands for
         _suspect(run, Feature.DEFERRAL, f"{session.model.name} is older than tool search")
 
 
-async def is_broken(run: Run, feature: str) -> bool:
+async def is_broken(run: Run, feature: Feature) -> bool:
     """Put a doubt about a feature to a probe, and remember the feature as lost if that confirms it."""
     knowledge, clock = run.session.knowledge, run.settings.clock
     if feature == Feature.DEFERRAL:
         await _probe_deferral(run, is_first=False)
     else:
         async with knowledge.probing:
-            if feature not in knowledge.lost(clock()) and (why := (await probe.probe_feature(run, feature)).broken):
+            if feature not in knowledge.lost(clock()) and (why := (await probing.probe_feature(run, feature)).broken):
                 knowledge.lose(feature, why, clock())
     return feature in knowledge.lost(clock())
 
 
-async def confirm(run: Run, inquiry: Inquiry) -> None:
-    """A request without the inquiry's suspects has been answered."""
-    for feature, why in inquiry.unsupported.items():
+async def confirm(run: Run, search: FeatureSearch) -> None:
+    """A request without the search's suspects has been answered."""
+    for feature, why in search.unsupported.items():
         run.session.knowledge.lose(feature, why, run.settings.clock())
-    for feature, why in inquiry.doubted.items():
+    for feature, why in search.doubted.items():
         _suspect(run, feature, why)
         await is_broken(run, feature)
 
@@ -60,15 +62,17 @@ async def confirm(run: Run, inquiry: Inquiry) -> None:
 async def with_checked_usage(run: Run, request: Request, reply: Reply) -> Reply:
     """The reply, with an unknown bill if its usage is miscounted."""
     checked, now = run.session.knowledge.usage_checked, run.settings.clock()
-    if run.session.endpoint.is_anthropic or checked.get(now) or not evidence.looks_miscounted(reply):
+    if run.session.endpoint.is_anthropic or checked.get(now) or not usage_checks.looks_miscounted(reply):
         return reply
     checked.set(True, now)
-    return replace(reply, bill=probe.distrust_usage(run, reply.bill, await probe.count_tokens(run, request)))
+    return replace(
+        reply, bill=probing.distrust_usage(run, reply.bill, await probing.count_tokens(run.session.endpoint, request))
+    )
 
 
 async def objection_to(run: Run, step: Step | None) -> str | None:
     """Why a reply must not stand, if the model wrote it without seeing the tools that it had found."""
-    if not (step and _defers(run) and (doubt := evidence.blanked(step))) or run.session.endpoint.is_anthropic:
+    if not (step and _defers(run.state) and (doubt := usage_checks.blanked(step))) or run.session.endpoint.is_anthropic:
         return None
     await _recheck_deferral(run)
     # The probe may have gone to another backend, or been padded by a gateway's own prompt.
@@ -78,27 +82,26 @@ async def objection_to(run: Run, step: Step | None) -> str | None:
     return run.lost.get(Feature.DEFERRAL)
 
 
-async def learn(run: Run, reply: Reply, step: Step | None, offer: Offer | None) -> None:
+async def learn(run: Run, reply: Reply, step: Step | None, catalog: ServerCatalog | None) -> None:
     """Take in what a reply shows of the features that its request used."""
     if run.session.endpoint.is_anthropic:
         return
     knowledge, now, options = run.session.knowledge, run.settings.clock(), run.state.options
-    if offer and evidence.demoted_search(reply.message):
+    if catalog and usage_checks.demoted_search(reply.message):
         knowledge.lose(Feature.SERVER_SEARCH, "the API's search tool came back as a call for the client", now)
-    if offer and evidence.catalog_loaded(reply, round(offer.size / BYTES_PER_TOKEN)):
+    if catalog and usage_checks.catalog_loaded(reply, round(catalog.size / BYTES_PER_TOKEN)):
         await _recheck_deferral(run)
         # If the probe passes, the cause may be a document that we underestimated. Leaving the catalog out is safe.
         if Feature.DEFERRAL not in run.lost and may_step_down(run.settings):
             tokens = reply.bill.usage.total_input_tokens
             _suspect(run, Feature.SERVER_SEARCH, f"a request with the deferred catalog took {tokens:,} tokens")
-    if options and options.ttl == "1h" and evidence.dropped_ttl(reply):
+    if options and options.ttl == "1h" and usage_checks.dropped_ttl(reply):
         knowledge.lose(Feature.ONE_HOUR_TTL, "entries marked for an hour were written for five minutes", now)
     if step:
-        _watch_cache(run, step if _defers(run) else replace(step, schema_tokens=0))
+        _watch_cache(knowledge, now, step if _defers(run.state) else replace(step, schema_tokens=0))
 
 
-def _watch_cache(run: Run, step: Step) -> None:
-    knowledge, now = run.session.knowledge, run.settings.clock()
+def _watch_cache(knowledge: Knowledge, now: float, step: Step) -> None:
     record = (knowledge.cache.get(now) or CacheRecord()).after(step)
     if record.breaks_at_discoveries:
         knowledge.lose(Feature.DEFERRAL, "the cache holds between discoveries, and is lost at each of them", now)
@@ -123,7 +126,7 @@ async def _probe_deferral(run: Run, *, is_first: bool) -> Finding:
     async with knowledge.probing:
         if (finding := knowledge.deferral.get(clock())) and finding is not outdated:
             return finding
-        finding = await probe.probe_deferral(run, may_be_slow=is_first)
+        finding = await probing.probe_deferral(run, may_be_slow=is_first)
         if finding.broken:
             knowledge.lose(Feature.DEFERRAL, finding.broken, clock())
         if outdated and (finding.unproven or finding.inconclusive):
@@ -134,14 +137,13 @@ async def _probe_deferral(run: Run, *, is_first: bool) -> Finding:
         return finding
 
 
-def _suspect(run: Run, feature: str, why: str) -> None:
-    run.suspects = {**run.suspects, feature: why}
+def _suspect(run: Run, feature: Feature, why: str) -> None:
+    run.suspects = run.suspects | {feature: why}
 
 
-def _defers(run: Run) -> bool:
-    return run.state.prefix is not None and defers(run.state.prefix.delivery)
+def _defers(state: State) -> bool:
+    return state.prefix is not None and defers(state.prefix.delivery)
 
 
-def _is_too_old(run: Run) -> bool:
-    version = run.session.model.version
-    return version is not None and version < (4, 5)
+def _is_too_old(model: Model) -> bool:
+    return model.version is not None and model.version < (4, 5)

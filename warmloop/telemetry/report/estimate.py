@@ -7,6 +7,7 @@ reason that has nothing to do with search.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from warmloop.conversation.blocks import SEARCH_TOOL_NAME
 from warmloop.conversation.entries import Reply
 from warmloop.conversation.usage import Usage
 from warmloop.policies.cache.diagnosis import SPARE_THE_PREFIX
@@ -59,7 +60,7 @@ def with_everything_loaded(requests: Sequence[Request]) -> Estimate | None:
 
 def _only_searches(request: Request) -> bool:
     blocks = request.entry.blocks if isinstance(request.entry, Reply) else ()
-    return {block["name"] for block in blocks if block["type"] == "tool_use"} == {"search_tools"}
+    return {block["name"] for block in blocks if block["type"] == "tool_use"} == {SEARCH_TOOL_NAME}
 
 
 def _prompt_tokens(request: Request) -> int:

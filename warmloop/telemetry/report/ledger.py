@@ -132,7 +132,7 @@ def _moments(entry: Entry, upcoming: int) -> list[Moment]:
         case Summary():
             text = f"A summary of about {estimate_tokens(entry.text):,} tokens replaced the older history."
             return [Moment(upcoming, "compaction", text)]
-        case Reply() if any(block["type"] == "compaction" for block in entry.blocks):
+        case Reply() if entry.is_compaction:
             return [Moment(upcoming - 1, "compaction", "The API replaced the history with a summary.")]
         case Preload() if entry.found:
             tools = ", ".join(each.tool for each in entry.found)

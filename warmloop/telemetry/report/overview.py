@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.usage import CacheDiagnosis, add_known
-from warmloop.policies.cache.first_requests import REMEMBERED, Opening, beside_others
+from warmloop.policies.cache.first_requests import REMEMBERED, FirstRequest, reclassify
 from warmloop.telemetry.report.ledger import Ledger, Misses, misses_by_cause, priced_as, read_ledger
 
 _WORTH_PINNING = 0.5
@@ -23,7 +23,7 @@ class Overview:
     sizes: dict[str, int] = field(default_factory=dict)
 
     _diagnoses: list[CacheDiagnosis] = field(default_factory=list)
-    _openings: list[Opening] = field(default_factory=list)
+    _first_requests: list[FirstRequest] = field(default_factory=list)
     _found_and_called: Counter[str] = field(default_factory=Counter)
     _pinned: Counter[str] = field(default_factory=Counter)
     _called: set[str] = field(default_factory=set)
@@ -49,15 +49,15 @@ class Overview:
     def _add_requests(self, conversation_id: str, ledger: Ledger) -> None:
         first = next((each for each in ledger.requests if each.kind == "turn"), None)
         if first and first.prefix:
-            self._openings.append(Opening(conversation_id, first.prefix, first.bill))
+            self._first_requests.append(FirstRequest(conversation_id, first.prefix, first.bill))
         self._diagnoses += (each.bill.cache for each in ledger.requests if each is not first and each.bill.cache.cause)
 
     def misses(self) -> list[Misses]:
         """First requests are compared again, since conversations in different processes couldn't see each other."""
-        openings = sorted(self._openings, key=lambda each: each.bill.at)
+        first_requests = sorted(self._first_requests, key=lambda each: each.bill.at)
         firsts = [
-            beside_others(each, openings[max(index - REMEMBERED, 0) : index], priced_as(each.bill))
-            for index, each in enumerate(openings)
+            reclassify(each, first_requests[max(index - REMEMBERED, 0) : index], priced_as(each.bill))
+            for index, each in enumerate(first_requests)
         ]
         return misses_by_cause([*firsts, *self._diagnoses])
 

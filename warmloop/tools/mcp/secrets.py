@@ -4,14 +4,12 @@ Nothing marks a secret in a config, so this errs towards hiding: a value is spar
 short, a path that exists, or an argument that looks like no credential.
 """
 
-import json
 import os
 import re
 from collections.abc import Iterator
 from itertools import pairwise
-from urllib.parse import quote, unquote
 
-from warmloop.conversation.encoding import to_text
+from warmloop.telemetry.redaction import Redactor
 from warmloop.tools.mcp.server import Headers, McpServer
 
 _SECRET_NAME = re.compile(r"token|key|secret|pass|pwd|auth|credential|cookie|header", re.IGNORECASE)
@@ -22,32 +20,21 @@ _SHORTEST = 4
 _SHORTEST_UNNAMED = 8
 
 
-class Secrets:
+class Secrets(Redactor):
     """The values in one server's config, and one identity's headers, that nobody may be shown."""
 
     def __init__(self, server: McpServer, headers: Headers) -> None:
-        found = {value for value in _candidates(server, headers) if len(value) >= _SHORTEST}
-        spellings = {
-            spelling
-            for value in found
-            for plain in (value, unquote(value))
-            for spelling in (plain, quote(plain, safe=""), json.dumps(plain)[1:-1], to_text(plain)[1:-1])
-        }
-        self._spellings = sorted(spellings, key=len, reverse=True)
-
-    def appear_in(self, text: str) -> bool:
-        return any(spelling in text for spelling in self._spellings)
-
-    def hide(self, text: str) -> str:
-        for spelling in self._spellings:
-            text = text.replace(spelling, "***")
-        return text
+        super().__init__(secrets_of(server, headers))
 
     def line(self, text: str, limit: int = 400) -> str:
         """Return the end of `text` as one printable line without secrets."""
         hidden = self.hide(_TERMINAL_CODE.sub("", text))
         line = " ".join("".join(c if c.isprintable() else " " for c in hidden).split())
         return line if len(line) <= limit else "..." + line[-limit:]
+
+
+def secrets_of(server: McpServer, headers: Headers) -> set[str]:
+    return {value for value in _candidates(server, headers) if len(value) >= _SHORTEST}
 
 
 def is_sensitive(name: str, value: str) -> bool:

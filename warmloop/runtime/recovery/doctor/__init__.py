@@ -9,19 +9,19 @@ from warmloop.conversation.usage import Usage
 from warmloop.policies.delivery import Feature, possible
 from warmloop.runtime.recovery import detection
 from warmloop.runtime.recovery.doctor import assumptions, features
-from warmloop.runtime.recovery.doctor.examiner import Check, Exam
+from warmloop.runtime.recovery.doctor.examiner import Check, Examiner
 from warmloop.runtime.run import Run
 from warmloop.runtime.session import open_session
 from warmloop.runtime.settings import Settings
 
-__all__ = ["Check", "Checkup", "check_up"]
+__all__ = ["Check", "DoctorReport", "diagnose_endpoint"]
 
 # A run learns of these losses from its own requests, some turns in.
 _LEARNED_LATER = {"server_search": Feature.SERVER_SEARCH, "discovery_keeps_cache": Feature.DEFERRAL}
 
 
 @dataclass(frozen=True, slots=True)
-class Checkup:
+class DoctorReport:
     endpoint: str
     model: str
     """As responses name it."""
@@ -37,21 +37,29 @@ class Checkup:
     cost: float | None
 
 
-async def check_up(settings: Settings[Any], timeout: float) -> Checkup:
+async def diagnose_endpoint(settings: Settings[Any], timeout: float) -> DoctorReport:
     """Raises `ModelError` if the endpoint won't answer the plainest request. `timeout` is for each request."""
     wanted: Delivery = "reference" if settings.delivery == "auto" else settings.delivery
     async with open_session(replace(settings, tools=(), code=False)) as session:
         run = Run(session=session, conversation=Conversation(), permissions=settings.permissions)
-        exam = Exam(run, timeout)
-        await exam.begin()
-        await detection.look_ahead(run, wanted)
-        checks = [await exam.take(check) for check in features.CHECKS]
-        assumed = [await exam.take(check) for check in assumptions.CHECKS]
+        examiner = Examiner(run, timeout)
+        await examiner.begin()
+        await detection.check_deferral(run, wanted)
+        checks = [await examiner.take(check) for check in features.CHECKS]
+        assumed = [await examiner.take(check) for check in assumptions.CHECKS]
     failed = (check for check in (*checks, *assumed) if check.holds is False and check.name in _LEARNED_LATER)
     lost = {_LEARNED_LATER[check.name]: check.detail for check in failed} | run.lost
     delivery = possible(wanted, lost)
     why = None if delivery == wanted else lost.get(Feature.DEFERRAL) or lost[Feature.SERVER_SEARCH]
-    requests = len(run.conversation.entries)
-    return Checkup(
-        session.endpoint.public_url, session.model.name, checks, assumed, delivery, why, requests, run.usage, run.cost
+    requests, total = len(run.conversation.entries), run.spending.total
+    return DoctorReport(
+        session.endpoint.public_url,
+        session.model.name,
+        checks,
+        assumed,
+        delivery,
+        why,
+        requests,
+        total.usage,
+        total.cost,
     )

@@ -5,7 +5,7 @@ from warmloop.conversation.encoding import Json
 from warmloop.policies.delivery import Feature
 from warmloop.policies.fallback.probes import GREETING, call, control, search, tool
 from warmloop.runtime.builtin import PLACEHOLDER
-from warmloop.runtime.recovery.doctor.examiner import Exam, Question, RefusedError, UndecidedError, Verdict, marked
+from warmloop.runtime.recovery.doctor.examiner import Examiner, Question, RejectedError, UndecidedError, Verdict, marked
 
 _PUZZLE = "Think it through: how many primes lie between 100 and 150? Answer with the number, and call no tool."
 _RESULT = [text_block("Nothing.")]
@@ -13,98 +13,98 @@ _TOOLS = [tool("find"), PLACEHOLDER]
 _FOUND = tool("found", defer_loading=True)
 
 
-async def cache_minimum(exam: Exam) -> Verdict:
+async def cache_minimum(examiner: Examiner) -> Verdict:
     """With no tools, whose hidden prompt would lift it over a higher minimum."""
-    exam.needs("cache_reads")
-    minimum = exam.run.session.model.cache_minimum
-    prompt = {"system": exam.cacheable(tokens=minimum), "messages": [GREETING]}
-    await exam.ask(prompt)
-    read = await exam.cache_read(prompt)
+    examiner.needs("cache_reads")
+    minimum = examiner.run.session.model.cache_minimum
+    prompt = {"system": examiner.cacheable(tokens=minimum), "messages": [GREETING]}
+    await examiner.ask(prompt)
+    read = await examiner.cache_read(prompt)
     return read > 0, f"taken to be {minimum:,} tokens; a prompt just over read {read:,}"
 
 
-async def discovery_keeps_cache(exam: Exam) -> Verdict:
+async def discovery_keeps_cache(examiner: Examiner) -> Verdict:
     """A definition may join `tools` when it is first referenced."""
-    exam.needs("references", "cache_reads")
+    examiner.needs("references", "cache_reads")
     messages = [GREETING, *search("found")]
-    return await _keeps_cache(exam, _TOOLS, {"tools": [*_TOOLS, _FOUND], "messages": messages}, "a discovery")
+    return await _keeps_cache(examiner, _TOOLS, {"tools": [*_TOOLS, _FOUND], "messages": messages}, "a discovery")
 
 
-async def unused_tools_may_change(exam: Exam) -> Verdict:
+async def unused_tools_may_change(examiner: Examiner) -> Verdict:
     """Server search sends the catalog as it is now."""
-    exam.needs("deferral", "cache_reads")
+    examiner.needs("deferral", "cache_reads")
     changed = {"tools": [*_TOOLS, tool("found", 20, defer_loading=True)]}
-    return await _keeps_cache(exam, [*_TOOLS, _FOUND, tool("gone", defer_loading=True)], changed, "an edit")
+    return await _keeps_cache(examiner, [*_TOOLS, _FOUND, tool("gone", defer_loading=True)], changed, "an edit")
 
 
-async def placeholder_is_needed(exam: Exam) -> Verdict:
+async def placeholder_is_needed(examiner: Examiner) -> Verdict:
     """If this is refuted, the placeholder is only a few wasted tokens."""
-    exam.needs("deferral", "cache_reads")
-    is_kept, detail = await _keeps_cache(exam, [tool("find")], {"tools": _TOOLS}, "the first deferred tool")
+    examiner.needs("deferral", "cache_reads")
+    is_kept, detail = await _keeps_cache(examiner, [tool("find")], {"tools": _TOOLS}, "the first deferred tool")
     return not is_kept, detail
 
 
-async def refresh_reads_cache(exam: Exam) -> Verdict:
-    exam.needs("cache_reads")
-    return await _keeps_cache(exam, [tool("find")], {"max_tokens": 0}, "a change to max_tokens: 0")
+async def refresh_reads_cache(examiner: Examiner) -> Verdict:
+    examiner.needs("cache_reads")
+    return await _keeps_cache(examiner, [tool("find")], {"max_tokens": 0}, "a change to max_tokens: 0")
 
 
-async def longer_ttl_writes_again(exam: Exam) -> Verdict:
+async def longer_ttl_writes_again(examiner: Examiner) -> Verdict:
     """If this is refuted, moving a conversation to the one-hour TTL is cheaper than warmloop reckons."""
-    exam.needs("cache_reads", "one_hour_ttl")
-    system = exam.cacheable()
-    await exam.ask(control() | {"system": system})
-    usage = (await exam.ask(control() | {"system": [marked(system[0], "1h")]})).bill.usage
+    examiner.needs("cache_reads", "one_hour_ttl")
+    system = examiner.cacheable()
+    await examiner.ask(control() | {"system": system})
+    usage = (await examiner.ask(control() | {"system": [marked(system[0], "1h")]})).bill.usage
     written = usage.cache_creation_1h_input_tokens
     return written > 0, f"a cached prompt, marked for an hour, wrote {written:,} tokens"
 
 
-async def deferred_schemas_are_checked(exam: Exam) -> Verdict:
+async def deferred_schemas_are_checked(examiner: Examiner) -> Verdict:
     """So one bad tool would fail every request of a server search, unless it is repaired or set aside."""
-    exam.needs("deferral")
+    examiner.needs("deferral")
     bad = _FOUND | {"input_schema": {"type": "object", "properties": {"x": {"type": "no such type"}}}}
     try:
-        await exam.ask(control() | {"tools": [*_TOOLS, bad]}, Feature.DEFERRAL)
-    except RefusedError:
+        await examiner.ask(control() | {"tools": [*_TOOLS, bad]}, Feature.DEFERRAL)
+    except RejectedError:
         return True, "an invalid schema was refused while deferred"
     return False, "an invalid schema was accepted while deferred"
 
 
-async def old_calls_need_no_tool(exam: Exam) -> Verdict:
+async def old_calls_need_no_tool(examiner: Examiner) -> Verdict:
     """After a step down, the history may call a tool that is no longer offered."""
-    await exam.ask(control() | {"messages": [GREETING, *call("retired", _RESULT)]})
+    await examiner.ask(control() | {"messages": [GREETING, *call("retired", _RESULT)]})
     return True, "a past call to an absent tool was accepted"
 
 
-async def rewrite_needs_no_thinking(exam: Exam) -> Verdict:
+async def rewrite_needs_no_thinking(examiner: Examiner) -> Verdict:
     """A rewrite drops thinking in the middle of a turn, and closes the turn with text after the results."""
-    await exam.ask(control() | _thinking(exam) | {"messages": [GREETING, *call("find", _RESULT)]})
+    await examiner.ask(control() | _thinking(examiner) | {"messages": [GREETING, *call("find", _RESULT)]})
     return True, "with thinking on, a call without its thinking was accepted"
 
 
-async def discovery_keeps_thinking(exam: Exam) -> Verdict:
+async def discovery_keeps_thinking(examiner: Examiner) -> Verdict:
     """A thinking block's signature covers the tools, so this needs one that the model has signed."""
-    exam.needs("references")
+    examiner.needs("references")
     question = {"role": "user", "content": [text_block(_PUZZLE)]}
-    prompt = _thinking(exam) | {"tools": _TOOLS, "messages": [question]}
-    content = (await exam.ask(prompt, Feature.DEFERRAL)).message["content"]
+    prompt = _thinking(examiner) | {"tools": _TOOLS, "messages": [question]}
+    content = (await examiner.ask(prompt, Feature.DEFERRAL)).message["content"]
     if not any(block["type"] in THINKING for block in content) or content[-1]["type"] != "text":
         raise UndecidedError("the model gave no answer with thinking before it")
     messages = [question, {"role": "assistant", "content": content}, GREETING, *search("found")]
-    await exam.ask(prompt | {"tools": [*_TOOLS, _FOUND], "messages": messages}, Feature.DEFERRAL)
+    await examiner.ask(prompt | {"tools": [*_TOOLS, _FOUND], "messages": messages}, Feature.DEFERRAL)
     return True, "signed thinking was accepted after a definition was added"
 
 
-async def _keeps_cache(exam: Exam, tools: list[Json], change: Json, what: str) -> tuple[bool, str]:
+async def _keeps_cache(examiner: Examiner, tools: list[Json], change: Json, what: str) -> tuple[bool, str]:
     feature = Feature.DEFERRAL if PLACEHOLDER in change.get("tools", ()) else None
-    prompt = control() | {"tools": tools, "system": exam.cacheable()}
-    await exam.ask(prompt, feature)
-    read = await exam.cache_read(prompt | change, feature)
-    return read > exam.run.session.model.cache_minimum / 2, f"after {what}, {read:,} tokens were read"
+    prompt = control() | {"tools": tools, "system": examiner.cacheable()}
+    await examiner.ask(prompt, feature)
+    read = await examiner.cache_read(prompt | change, feature)
+    return read > examiner.run.session.model.cache_minimum / 2, f"after {what}, {read:,} tokens were read"
 
 
-def _thinking(exam: Exam) -> Json:
-    version = exam.run.session.model.version
+def _thinking(examiner: Examiner) -> Json:
+    version = examiner.run.session.model.version
     if version is None:
         raise UndecidedError("how to turn thinking on depends on the model, which is unknown")
     thinking = {"type": "adaptive"} if version > (4, 5) else {"type": "enabled", "budget_tokens": 1_024}

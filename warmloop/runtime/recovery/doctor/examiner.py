@@ -1,4 +1,4 @@
-"""Asking the questions of a checkup. What a response doesn't show is unknown, and never a yes or a no."""
+"""Asking the doctor's questions. What a response doesn't show is unknown, and never a yes or a no."""
 
 import uuid
 from collections.abc import Awaitable, Callable
@@ -11,17 +11,17 @@ from warmloop.conversation.entries import Ttl
 from warmloop.conversation.errors import ModelError
 from warmloop.conversation.usage import Usage
 from warmloop.policies.delivery import Feature
-from warmloop.policies.fallback import rejections as fallback
+from warmloop.policies.fallback import rejections
 from warmloop.policies.fallback.probes import control, filler
 from warmloop.policies.models import SAFE_MINIMUM
 from warmloop.policies.retry import Failure
 from warmloop.runtime.api.endpoint import AFFINITY_HEADER
-from warmloop.runtime.recovery import probing as probe
+from warmloop.runtime.recovery import probing
 from warmloop.runtime.request import Response
 from warmloop.runtime.run import Run
 
 Verdict: TypeAlias = tuple[bool | None, str]
-Question: TypeAlias = Callable[["Exam"], Awaitable[Verdict]]
+Question: TypeAlias = Callable[["Examiner"], Awaitable[Verdict]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class Check:
     detail: str
 
 
-class RefusedError(Exception):
+class RejectedError(Exception):
     """The endpoint won't take a request, which settles the check that sent it."""
 
 
@@ -41,7 +41,7 @@ class UndecidedError(Exception):
 
 
 @dataclass(eq=False)
-class Exam:
+class Examiner:
     run: Run
     timeout: float
     baseline: Usage = field(default_factory=Usage)
@@ -50,9 +50,9 @@ class Exam:
 
     async def begin(self) -> None:
         """An outage or a bad key is an error, and not a table of missing features."""
-        counted = await probe.count_tokens(self.run, probe.request_for(self.run, control(), ()))
+        counted = await probing.count_tokens(self.run.session.endpoint, probing.request_for(self.run, control(), ()))
         try:
-            outcome = await probe.ask(self.run, control(), (), counted, self.timeout)
+            outcome = await probing.ask(self.run, control(), (), counted, self.timeout)
         except TimeoutError:
             raise ModelError(f"the endpoint gave no answer in {self.timeout:g} seconds") from None
         if isinstance(outcome, Failure):
@@ -64,7 +64,7 @@ class Exam:
         self.run.headers = {AFFINITY_HEADER: uuid.uuid4().hex}
         try:
             holds, detail = await question(self)
-        except RefusedError as error:
+        except RejectedError as error:
             holds, detail = False, str(error)
         except UndecidedError as error:
             holds, detail = None, str(error)
@@ -77,11 +77,11 @@ class Exam:
 
     async def ask(self, prompt: Json, feature: Feature | None = None) -> Response:
         try:
-            outcome = await probe.ask(self.run, prompt, probe.betas_for(self.run, feature), deadline=self.timeout)
+            outcome = await probing.ask(self.run, prompt, probing.betas_for(self.run, feature), deadline=self.timeout)
         except TimeoutError:
             raise UndecidedError(f"no answer in {self.timeout:g} seconds") from None
         if isinstance(outcome, Failure):
-            raise (RefusedError if fallback.is_refusal(outcome) else UndecidedError)(fallback.evidence(outcome))
+            raise (RejectedError if rejections.is_rejection(outcome) else UndecidedError)(rejections.evidence(outcome))
         return outcome
 
     async def input_tokens(self, prompt: Json, feature: Feature | None = None) -> int:

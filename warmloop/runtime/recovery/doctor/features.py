@@ -2,46 +2,48 @@
 
 from warmloop.conversation.blocks import text_block
 from warmloop.policies.delivery import Feature
-from warmloop.policies.fallback import probes as probe
-from warmloop.runtime.recovery.doctor.examiner import Exam, Question, Verdict
+from warmloop.policies.fallback import probes
+from warmloop.runtime.recovery.doctor.examiner import Examiner, Question, Verdict
 
 _TOKENS = 600
-_SMALL_TOOL = probe.tool("small", defer_loading=True)
-_BIG_TOOL = probe.tool("found", _TOKENS, defer_loading=True)
+_SMALL_TOOL = probes.tool("small", defer_loading=True)
+_BIG_TOOL = probes.tool("found", _TOKENS, defer_loading=True)
 
 
-async def usage_fields(exam: Exam) -> Verdict:
-    if miscount := exam.run.lost.get(Feature.USAGE):
+async def usage_fields(examiner: Examiner) -> Verdict:
+    if miscount := examiner.run.lost.get(Feature.USAGE):
         return False, miscount
     names = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-    missing = [name for name in names if getattr(exam.baseline, name) is None]
+    missing = [name for name in names if getattr(examiner.baseline, name) is None]
     return not missing, f"not reported: {', '.join(missing)}" if missing else "input, output, reads and writes"
 
 
-async def deferral(exam: Exam) -> Verdict:
+async def deferral(examiner: Examiner) -> Verdict:
     small, big = [
-        await exam.input_tokens(probe.control() | {"tools": [probe.tool("find"), tool]}, Feature.DEFERRAL)
+        await examiner.input_tokens(probes.control() | {"tools": [probes.tool("find"), tool]}, Feature.DEFERRAL)
         for tool in (_SMALL_TOOL, _BIG_TOOL)
     ]
     return big - small < _TOKENS / 2, f"a deferred tool of {_TOKENS} tokens added {big - small:,}"
 
 
-async def references(exam: Exam) -> Verdict:
-    tools = [probe.tool("find"), _SMALL_TOOL, _BIG_TOOL]
+async def references(examiner: Examiner) -> Verdict:
+    tools = [probes.tool("find"), _SMALL_TOOL, _BIG_TOOL]
     small, big = [
-        await exam.input_tokens({"tools": tools, "messages": [probe.GREETING, *probe.search(name)]}, Feature.DEFERRAL)
+        await examiner.input_tokens(
+            {"tools": tools, "messages": [probes.GREETING, *probes.search(name)]}, Feature.DEFERRAL
+        )
         for name in ("small", "found")
     ]
     return big - small > _TOKENS / 2, f"a reference to {_TOKENS} tokens added {big - small:,}"
 
 
-async def server_search(exam: Exam) -> Verdict:
+async def server_search(examiner: Examiner) -> Verdict:
     """A model can't be made to search, so this replays a search. A gateway that fakes the tool drops those."""
-    if exam.results["deferral"] is False:
+    if examiner.results["deferral"] is False:
         return False, "needs deferral"
-    search_tool = probe.using(Feature.SERVER_SEARCH)["tools"][0]
-    prompt = {"tools": [search_tool, _BIG_TOOL], "messages": [probe.GREETING]}
-    before = await exam.input_tokens(prompt, Feature.SERVER_SEARCH)
+    search_tool = probes.using(Feature.SERVER_SEARCH)["tools"][0]
+    prompt = {"tools": [search_tool, _BIG_TOOL], "messages": [probes.GREETING]}
+    before = await examiner.input_tokens(prompt, Feature.SERVER_SEARCH)
     found = [{"type": "tool_reference", "tool_name": "found"}]
     result = {"type": "tool_search_tool_search_result", "tool_references": found}
     search = [
@@ -49,33 +51,33 @@ async def server_search(exam: Exam) -> Verdict:
         {"type": "tool_search_tool_result", "tool_use_id": "srvtoolu_1", "content": result},
         text_block("OK"),
     ]
-    messages = [probe.GREETING, {"role": "assistant", "content": search}, probe.GREETING]
-    added = await exam.input_tokens(prompt | {"messages": messages}, Feature.SERVER_SEARCH) - before
+    messages = [probes.GREETING, {"role": "assistant", "content": search}, probes.GREETING]
+    added = await examiner.input_tokens(prompt | {"messages": messages}, Feature.SERVER_SEARCH) - before
     return added > _TOKENS / 2, f"a search that found {_TOKENS} tokens added {added:,}"
 
 
-async def cache_reads(exam: Exam) -> Verdict:
-    prompt = probe.control() | {"system": exam.cacheable()}
-    await exam.cache_read(prompt)
-    read = await exam.cache_read(prompt)
-    return read > exam.run.session.model.cache_minimum / 2, f"a repeated request read {read:,} tokens"
+async def cache_reads(examiner: Examiner) -> Verdict:
+    prompt = probes.control() | {"system": examiner.cacheable()}
+    await examiner.cache_read(prompt)
+    read = await examiner.cache_read(prompt)
+    return read > examiner.run.session.model.cache_minimum / 2, f"a repeated request read {read:,} tokens"
 
 
-async def one_hour_ttl(exam: Exam) -> Verdict:
-    response = await exam.ask(probe.control() | {"system": exam.cacheable("1h")})
+async def one_hour_ttl(examiner: Examiner) -> Verdict:
+    response = await examiner.ask(probes.control() | {"system": examiner.cacheable("1h")})
     if not (response.message.get("usage") or {}).get("cache_creation") or not response.bill.usage.total_input_tokens:
         return None, "accepted, but responses don't say how long a write lasts"
     written = response.bill.usage.cache_creation_1h_input_tokens
     return written > 0, f"{written:,} tokens were written for an hour"
 
 
-async def strict_tools(exam: Exam) -> Verdict:
-    await exam.ask(probe.using(Feature.STRICT))
+async def strict_tools(examiner: Examiner) -> Verdict:
+    await examiner.ask(probes.using(Feature.STRICT))
     return True, "accepted"
 
 
-async def structured_output(exam: Exam) -> Verdict:
-    await exam.ask(probe.using(Feature.STRUCTURED_OUTPUT))
+async def structured_output(examiner: Examiner) -> Verdict:
+    await examiner.ask(probes.using(Feature.STRUCTURED_OUTPUT))
     return True, "accepted"
 
 

@@ -1,41 +1,33 @@
 """One `chat` span for each request that is sent, so that the spans' tokens add up to the bill."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from time import perf_counter
-from typing import TYPE_CHECKING
 
-import anyio
 from opentelemetry.trace import Span, SpanKind
 
 from warmloop.conversation.encoding import Json
-from warmloop.conversation.entries import Summary
+from warmloop.conversation.entries import Prompt, Summary
 from warmloop.conversation.errors import ModelError
+from warmloop.conversation.state import State
 from warmloop.conversation.usage import Bill
 from warmloop.policies.cache.diagnosis import Purpose, api_reason
-from warmloop.runtime.tracing.opt_in import disclose, new_input
 from warmloop.telemetry import content, metrics, spans
+from warmloop.telemetry.content import Capture
 from warmloop.telemetry.logs import get_logger
-
-if TYPE_CHECKING:
-    from warmloop.runtime.run import Run
 
 log = get_logger(__name__)
 
 
-class ModelCall:
-    def __init__(self, run: Run, span: Span, labels: Json, on_start: Callable[[], None]) -> None:
-        self._run, self._span, self._labels, self._on_start = run, span, labels, on_start
-        self.started = perf_counter()
+class ChatSpan:
+    def __init__(self, span: Span, labels: Json, capture: Capture) -> None:
+        self._span, self._labels, self._capture = span, labels, capture
+        self._started = perf_counter()
 
-    def begin(self) -> None:
-        """The response has begun."""
-        waited = perf_counter() - self.started
+    def first_chunk(self) -> None:
+        waited = perf_counter() - self._started
         self._span.set_attribute("gen_ai.response.time_to_first_chunk", waited)
         metrics.first_chunk.record(waited, self._labels)
-        self._on_start()
 
     def billed(self, message: Json, bill: Bill) -> None:
         usage = bill.usage
@@ -50,12 +42,10 @@ class ModelCall:
         self._count(tokens, bill)
         if self._span.is_recording():
             self._span.set_attributes(tokens | _response(message, bill))
-            reply = message.get("content") or ()
             finished = {"finish_reason": message.get("stop_reason")}
-            disclose(
-                self._run,
-                self._span,
-                lambda: {"gen_ai.output.messages": [content.message("assistant", reply) | finished]},
+            blocks = message.get("content") or ()
+            self._capture(
+                self._span, lambda: {"gen_ai.output.messages": [content.message("assistant", blocks) | finished]}
             )
 
     def _count(self, tokens: Json, bill: Bill) -> None:
@@ -76,46 +66,41 @@ class ModelCall:
 
 
 @contextmanager
-def model_call(run: Run, purpose: Purpose, on_start: Callable[[], None] = lambda: None) -> Iterator[ModelCall]:
-    model = run.settings.model
-    labels = {
-        "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": run.session.endpoint.provider,
-        "gen_ai.request.model": metrics.model_label(model),
-    }
+def chat_span(common: Json, capture: Capture, purpose: Purpose, state: State) -> Iterator[ChatSpan]:
+    """`common` are the attributes that the request shares with its run."""
+    model = common["gen_ai.request.model"]
+    labels = {"gen_ai.operation.name": "chat", "gen_ai.provider.name": common["gen_ai.provider.name"]}
+    attributes = common | labels | {"warmloop.request.purpose": purpose}
+    labels["gen_ai.request.model"] = metrics.model_label(model)
     refreshing = spans.span("warmloop.refresh") if purpose in ("refresh", "prefix") else nullcontext()
-    with refreshing, spans.span(f"chat {model}", labels | {"gen_ai.request.model": model}, SpanKind.CLIENT) as span:
-        if span.is_recording():
-            _describe_request(run, span, purpose)
-        call = ModelCall(run, span, labels, on_start)
+    with (
+        refreshing,
+        spans.span(f"chat {model}", attributes, SpanKind.CLIENT) as span,
+        metrics.timed(metrics.chat_duration, labels),
+    ):
+        if span.is_recording() and state.prefix and purpose != "one_off":
+            span.set_attribute("warmloop.delivery", state.prefix.delivery)
+            if state.context and isinstance(state.context[0].entry, Summary):
+                span.set_attribute("gen_ai.conversation.compacted", True)
+            if purpose == "turn":
+                capture(span, lambda: _new_input(state))
         try:
-            yield call
+            yield ChatSpan(span, labels, capture)
         except BaseException as error:
-            labels = labels | {"error.type": spans.error_type(error)}
             if isinstance(error, ModelError) and error.status:
                 span.set_attribute("http.response.status_code", error.status)
-            disclose(run, span, lambda: {"exception.message": str(error)})  # noqa: F821 (it is called at once)
+            capture.error(span, error)
             raise
-        finally:
-            metrics.chat_duration.record(perf_counter() - call.started, labels)
 
 
-async def wait_to_retry(seconds: float) -> None:
-    with spans.span("warmloop.retry", {"warmloop.retry.delay": float(seconds)}):
-        await anyio.sleep(seconds)
-
-
-def _describe_request(run: Run, span: Span, purpose: Purpose) -> None:
-    state, prefix = run.state, run.state.prefix
-    attributes: Json = {"gen_ai.conversation.id": run.conversation.id, "warmloop.request.purpose": purpose}
-    if prefix and purpose != "one_off":
-        attributes["warmloop.delivery"] = prefix.delivery
-        if state.context and isinstance(state.context[0].speech, Summary):
-            attributes["gen_ai.conversation.compacted"] = True
-    span.set_attributes(attributes)
-    if prefix and purpose == "turn":
-        system = [{"type": "text", "content": prefix.system}] if prefix.system and not run.turns else None
-        disclose(run, span, lambda: {"gen_ai.system_instructions": system, "gen_ai.input.messages": new_input(state)})
+def _new_input(state: State) -> Json:
+    """What the model hasn't answered yet. The whole history on each span would grow with the square of its length."""
+    items, system = state.unanswered, state.prefix.system if state.prefix else ""
+    starts_run = system and any(isinstance(item.entry, Prompt) for item in items)
+    return {
+        "gen_ai.system_instructions": starts_run and [{"type": "text", "content": system}],
+        "gen_ai.input.messages": content.messages(items),
+    }
 
 
 def _response(message: Json, bill: Bill) -> Json:

@@ -1,0 +1,47 @@
+"""Answering `search_tools`."""
+
+from functools import partial
+
+import anyio.to_thread
+
+from warmloop.conversation.blocks import text_block
+from warmloop.conversation.encoding import Json, estimate_tokens
+from warmloop.conversation.entries import Answer
+from warmloop.conversation.events import ToolsFound
+from warmloop.runtime.context.discovery import introductions, is_usable, loaded_name, unseen
+from warmloop.runtime.run import Run
+from warmloop.telemetry import spans
+from warmloop.tools import lookup
+
+
+async def search(run: Run, call_id: str, arguments: Json) -> None:
+    with spans.span("warmloop.search"):
+        await _search(run, call_id, arguments)
+    await run.save()
+
+
+async def _search(run: Run, call_id: str, arguments: Json) -> None:
+    session, state, catalog = run.session, run.state, run.session.catalog
+    await session.connections.settled()
+    find = partial(lookup.find, catalog, run.permissions, arguments, partial(is_usable, session, state))
+    hits, runners_up, missed = await anyio.to_thread.run_sync(find, abandon_on_cancel=True)
+
+    # Nothing is awaited from here until the answer is recorded, so searches made together never load a tool twice.
+    new = unseen(state, hits)
+    found = [new[index] for index in lookup.affordable([estimate_tokens(each.definition) for each in new])]
+    new += unseen(state, runners_up)
+    recalled = [tool for tool in (*hits, *runners_up) if tool.id not in {each.tool for each in new}]
+    remarks = introductions(catalog, state, hits)
+    if recalled:
+        remarks.append(f"Already loaded: {', '.join(loaded_name(state, tool) for tool in recalled)}")
+    if left_out := [each.tool for each in new if each not in found]:
+        remarks.append(lookup.not_loaded(left_out))
+    if missed:
+        remarks.append(lookup.nothing_for(catalog, run.permissions, missed, session.connections.failures))
+    content = (text_block("\n".join(remarks)),) if remarks else ()
+    ids = tuple(tool.id for tool in recalled)
+    run.record(Answer(call_id, content, found=tuple(found), recalled=ids, missed=tuple(missed)))
+    loaded = tuple(each.tool for each in found)
+    event = ToolsFound(arguments["query"], tuple(tool.id for tool in hits), loaded, tuple(hits.values()))
+    run.observer.scores(event)
+    run.emit(event)

@@ -1,0 +1,54 @@
+"""Loading tools that the model didn't search for: those that a rewrite took, that changed, or that came late."""
+
+from collections.abc import Iterable
+
+from warmloop.conversation.encoding import estimate_tokens
+from warmloop.conversation.entries import Note, Preload
+from warmloop.policies.compaction import Compaction, within_budget
+from warmloop.runtime.context.discovery import introductions, is_usable, unseen
+from warmloop.runtime.context.prefix import resident_tools
+from warmloop.runtime.run import Run
+from warmloop.tools.tool import Tool
+
+
+async def load_missing(run: Run) -> None:
+    session, state = run.session, run.state
+    if state.mid_turn:
+        return
+    if state.evicted:
+        await session.connections.settled()
+    elif run.tools_checked == _versions(run):
+        return
+    if preload := _preload(run):
+        run.record(preload)
+    if remarks := introductions(session.catalog, state, _available(run, (each.tool for each in state.loaded.values()))):
+        run.record(Note("\n".join(remarks)))
+    run.tools_checked = _versions(run)
+    await run.save()
+
+
+def _versions(run: Run) -> object:
+    return run.session.catalog.version, len(run.state.rewrites), len(run.state.loaded)
+
+
+def _available(run: Run, tool_ids: Iterable[str]) -> list[Tool]:
+    tools = filter(None, map(run.session.catalog.get, dict.fromkeys(tool_ids)))
+    return [tool for tool in tools if not run.permissions.denies(tool) and is_usable(run.session, run.state, tool)]
+
+
+def _preload(run: Run) -> Preload | None:
+    state, budget = run.state, (run.settings.compaction or Compaction()).restored_tokens(run.session.model.window)
+    wanted = unseen(state, _available(run, state.evicted), quotes_count=True)
+    restored = [wanted[index] for index in within_budget((estimate_tokens(e.definition) for e in wanted), budget)]
+    pinned = (tool.id for tool in resident_tools(run.session, "reference"))
+    loaded = (each.tool for each in state.loaded.values())
+    current = unseen(state, _available(run, (*loaded, *pinned)), quotes_count=True)
+    fresh = [each for each in current if each not in restored]
+
+    notes = ["The tools that you were using are loaded again."] if restored else []
+    if dropped := [each.name for each in wanted if each not in (*restored, *fresh)]:
+        notes.append(f"Search for these by name before you call them again: {', '.join(dropped)}.")
+    if fresh:
+        notes.append(f"New or changed, and replacing any earlier form: {', '.join(each.name for each in fresh)}.")
+    call_id = f"toolu_load_{len(run.conversation.entries)}"
+    return Preload(call_id, (*restored, *fresh), " ".join([*notes, "Go on."])) if notes else None
