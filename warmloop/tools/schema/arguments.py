@@ -6,6 +6,7 @@ match patterns) are replaced here, and every keyword draws on one budget.
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -14,7 +15,7 @@ from typing import Any, TypeAlias
 
 from jsonschema import Draft202012Validator, ValidationError, validators
 
-from warmloop.conversation.encoding import Json, to_text
+from warmloop.conversation.encoding import Json, from_model, to_text
 from warmloop.tools.schema.patterns import matches
 from warmloop.tools.schema.vocabulary import COMBINATORS, FOREIGN_PATTERN, MAX_DEPTH, Schema, is_too_deep, referent
 
@@ -31,17 +32,37 @@ class InvalidArgumentsError(ValueError):
     """Arguments don't fit a tool's schema. The message is short, and meant for the model."""
 
 
+class OverBudgetError(Exception):
+    """A check took more than `MAX_KEYWORDS` steps."""
+
+
 def find_problems(schema: Json, arguments: Json) -> list[Problem]:
     """The first few ways in which the arguments fail a repaired schema."""
     if is_too_deep(arguments):
         return [((), f"they are nested more than {MAX_DEPTH} levels deep")]
-    token = _check.set(_Check(schema))
     try:
-        return [(tuple(error.path), error.message) for error in _first(_Validator(schema).iter_errors(arguments))]
+        with checking(schema):
+            errors = _first(_Validator(schema).iter_errors(arguments))
     except RecursionError:
         return [((), "they lead too deep into the schema to be checked")]
-    except _OverBudgetError:
+    except OverBudgetError:
         return [((), "they are too much to check at once, so send less in each call")]
+    return [(tuple(error.path), error.message) for error in errors]
+
+
+@contextmanager
+def checking(root: Json) -> Iterator[Callable[[Schema, object], bool]]:
+    """Gives a test of whether a value fits a part of a repaired schema. All such tests share one budget."""
+    check = _Check(root)
+
+    def fits(schema: Schema, value: object) -> bool:
+        check.spend(1)
+        check.verdicts.clear()  # they go by ids, which a value that is gone may have passed on
+        return next(_Validator(schema).iter_errors(value), None) is None
+
+    token = _check.set(check)
+    try:
+        yield fits
     finally:
         _check.reset(token)
 
@@ -73,12 +94,13 @@ class _Check:
     skipped_patterns: int = 0
     keywords: float = 0
 
+    def spend(self, keywords: float) -> None:
+        self.keywords += keywords
+        if self.keywords > MAX_KEYWORDS:
+            raise OverBudgetError
+
 
 _check: ContextVar[_Check] = ContextVar("check")
-
-
-class _OverBudgetError(Exception):
-    pass
 
 
 def _first(errors: Iterable[ValidationError]) -> list[ValidationError]:
@@ -100,8 +122,18 @@ def _plain(error: ValidationError) -> list[ValidationError]:
         message = f"fits none of the allowed forms ({' | '.join(reasons)})"
     else:
         value = repr(error.instance)
-        message = message.replace(value, _cut(value, 60), 1)
+        message = message.replace(value, _cut(value, 60), 1) + _why_unparsed(error)
     return [ValidationError(message, validator=error.validator, path=path)]
+
+
+def _why_unparsed(error: ValidationError) -> str:
+    """For a string that looks like the object or the array that was wanted, what kept it from being read as one."""
+    if error.validator == "type" and isinstance(error.instance, str) and error.instance.lstrip().startswith(("{", "[")):
+        try:
+            from_model(error.instance)
+        except (ValueError, RecursionError) as fault:
+            return f" (it is a string, and not valid JSON either: {fault})"
+    return ""
 
 
 def _rules_out(error: ValidationError) -> bool:
@@ -210,10 +242,7 @@ def _frozen(value: Any) -> Hashable:
 
 def _metered(keyword: _Keyword) -> _Keyword:
     def apply(validator: Any, rule: object, instance: object, schema: Json) -> _Errors:
-        check = _check.get()
-        check.keywords += 1 + (len(rule) / 10 if isinstance(rule, (dict, list)) else 0)
-        if check.keywords > MAX_KEYWORDS:
-            raise _OverBudgetError
+        _check.get().spend(1 + (len(rule) / 10 if isinstance(rule, (dict, list)) else 0))
         return keyword(validator, rule, instance, schema)
 
     return apply

@@ -5,12 +5,14 @@ It depends on the definition alone, so the same tool gives the same bytes in eve
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 
 from warmloop.conversation.encoding import Json, estimate_tokens
 from warmloop.tools.schema.arguments import InvalidArgumentsError, Problem, describe_problems, find_problems
 from warmloop.tools.schema.repair import repair
 from warmloop.tools.schema.root import fit_root, hashed_alias
+from warmloop.tools.schema.slips import mend
 from warmloop.tools.schema.vocabulary import MAX_BYTES, UnusableToolError, bounded_copy
 
 __all__ = ["InvalidArgumentsError", "UnusableToolError", "WireTool", "wire_name"]
@@ -64,6 +66,18 @@ class WireTool:
         if problems := problems or find_problems(self._schema, restored):
             raise InvalidArgumentsError(describe_problems(problems, self._aliases))
         return restored
+
+    def mend(self, arguments: Json) -> Json:
+        """What the model sent, under the same keys, with the slips put right that have only one reading."""
+        if not isinstance(arguments, dict) or len(restored := _renamed(arguments, self._originals)) < len(arguments):
+            return arguments
+        return _renamed(mend(self._schema, restored), dict(zip(restored, arguments, strict=True)))
+
+    def read(self, arguments: Json) -> Json:
+        """Like `check`, after mending arguments that don't fit as they are."""
+        with suppress(InvalidArgumentsError):
+            return self.check(arguments)
+        return self.check(self.mend(arguments))
 
     def _example(self, index: int, example: object) -> Json:
         try:
