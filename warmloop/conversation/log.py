@@ -16,6 +16,7 @@ from warmloop.conversation.entries import Entry
 from warmloop.conversation.errors import ConversationError, WarmloopError
 from warmloop.conversation.state import State
 from warmloop.conversation.transcript import transcript
+from warmloop.conversation.typecheck import check_types
 from warmloop.conversation.usage import Usage
 
 FORMAT = "warmloop.conversation"
@@ -29,6 +30,7 @@ class Conversation:
     """Everything said and done so far. Runs append to it in place."""
 
     def __init__(self, id: str | None = None) -> None:  # noqa: A002
+        check_types(Conversation.__init__, id=id)
         self.id = id or uuid.uuid4().hex
         self.state = State()
         self._entries: list[Entry] = []

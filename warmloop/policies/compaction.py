@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from warmloop.conversation.entries import Entry, Prompt, Reply, SideRequest, Summary
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.state import Item, Round
+from warmloop.conversation.typecheck import check_fields
 from warmloop.conversation.usage import Usage
 from warmloop.policies.cache.ttl import RequestHistory
 
@@ -40,6 +41,7 @@ class Compaction:
     """Let the API compact, on endpoints where it can."""
 
     def __post_init__(self) -> None:
+        check_fields(self, Compaction)
         lowest = _LOWEST_SERVER_TRIGGER if self.server else 1
         if self.trigger_tokens < lowest:
             raise ConfigError(f"trigger_tokens must be at least {lowest:,}, not {self.trigger_tokens:,}")

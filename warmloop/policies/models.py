@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+from warmloop.conversation.typecheck import check_fields
 from warmloop.conversation.usage import Usage
 
 _NAME = re.compile(r"claude-(?:[a-z]+-\d(?:[-.]\d(?!\d))?|\d(?:[-.]\d)?-[a-z]+)(?!\d)")
@@ -35,6 +36,9 @@ class Prices:
     cache_write_1h: float
     web_search: float = 0.01
     """Per search."""
+
+    def __post_init__(self) -> None:
+        check_fields(self, Prices)
 
     def of(self, usage: Usage) -> float | None:
         if usage.input_tokens is None or usage.output_tokens is None or usage.cache_read_input_tokens is None:

@@ -1,7 +1,7 @@
 """Who may call what. Deny beats allow, and rules match a tool's real name, never its name on the wire."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Protocol
@@ -59,6 +59,18 @@ class Permissions:
 
     def leaves_out(self, name: str) -> bool:
         return self.only is not None and not any(_matches(rule, name) for rule in self.only)
+
+    def names_no_server(self, servers: Collection[str]) -> list[str]:
+        """The deny rules that seem meant for a server, and can match the tools of none of these."""
+        heads = [f"mcp__{name}__" for server in servers for name in (server, _plain(server))]
+
+        def is_idle(rule: str) -> bool:
+            if not re.match("mcp[^a-z]", rule, re.IGNORECASE):
+                return any(re.match(f"{re.escape(name)}($|[.:/]|__)", rule) for name in servers)  # it lacks "mcp__"
+            fixed, wildcard, _ = rule.partition("*")
+            return not any(f"{rule}__".startswith(head) or (wildcard and head.startswith(fixed)) for head in heads)
+
+        return list(filter(is_idle, self.denied))
 
     def denies_server(self, server: str) -> bool:
         return any(

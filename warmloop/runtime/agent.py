@@ -1,7 +1,7 @@
 """The public face of the runtime. One agent serves many conversations at once, and holds the state of none."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from types import TracebackType
@@ -11,13 +11,13 @@ import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream
 from typing_extensions import TypedDict
 
-from warmloop.conversation.blocks import sendable, text_block
-from warmloop.conversation.encoding import Json, plain_copy
+from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Prompt
-from warmloop.conversation.errors import ConversationError, WarmloopError
+from warmloop.conversation.errors import WarmloopError
 from warmloop.conversation.events import Event, RunFinished
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.result import OutputT, Result
+from warmloop.conversation.typecheck import check_types
 from warmloop.conversation.usage import Bill
 from warmloop.runtime import blocking
 from warmloop.runtime.cache.refresh import refresh
@@ -31,6 +31,7 @@ from warmloop.runtime.settings import Settings
 from warmloop.runtime.store import Store
 from warmloop.runtime.tasks import background_tasks
 from warmloop.runtime.turn import prepare_prefix
+from warmloop.tools.content import prompt_content
 from warmloop.tools.tool import ContextT, Tool
 
 UserInput: TypeAlias = str | Sequence[Json] | None
@@ -46,7 +47,7 @@ class RunOptions(TypedDict, Generic[ContextT], total=False):
     """For each waiting call's id: `True`, `False`, or the reason for a refusal."""
     resumed_after: float
     """Seconds that the last prompt's run has taken so far. With it, that run's turns, cost and time count to limits."""
-    only_tools: Sequence[str]
+    only_tools: Iterable[str] | str
     """Rules that narrow this run's tools. They never widen what the agent allows."""
     extra_headers: Mapping[str, str]
     store: Store
@@ -132,7 +133,7 @@ class Agent(Settings[ContextT]):
         **options: Unpack[RunOptions[ContextT]],
     ) -> Result[Any]:
         """Run until the model has answered. With no prompt, go on from wherever the conversation stopped."""
-        return await self._drive(self._session, prompt, conversation or Conversation(), output, options)
+        return await self._drive(self._session, prompt, _or_new(conversation), output, options)
 
     @asynccontextmanager
     async def stream(
@@ -145,7 +146,7 @@ class Agent(Settings[ContextT]):
     ) -> AsyncIterator[EventStream[OutputT]]:
         """Like `run`, with its events as they happen. A fault is raised in its place among them."""
         sender, receiver = anyio.create_memory_object_stream[Event | Exception](float("inf"))
-        events: EventStream[OutputT] = EventStream(conversation or Conversation(), receiver)
+        events: EventStream[OutputT] = EventStream(_or_new(conversation), receiver)
 
         also = _listener(options)
 
@@ -177,7 +178,7 @@ class Agent(Settings[ContextT]):
     ) -> Result[OutputT]:
         """Like `run`, for code that isn't async. Servers stay connected until `close`, or the program's end."""
         session = blocking.session_for(self)
-        return blocking.block_on(lambda: self._drive(session, prompt, conversation or Conversation(), output, options))
+        return blocking.block_on(lambda: self._drive(session, prompt, _or_new(conversation), output, options))
 
     def close(self) -> None:
         """Stop what `run_sync` has started."""
@@ -195,7 +196,7 @@ class Agent(Settings[ContextT]):
 
         Returns what that cost, or `None` if the API has no way to do it for these settings.
         """
-        async with self._running(self._session, conversation or Conversation(), options) as run:
+        async with self._running(self._session, _or_new(conversation), options) as run:
             if run.state.prefix is None:
                 run = replace(run, conversation=Conversation(), store=None)  # its prompt is made up
                 await prepare_prefix(run)
@@ -210,7 +211,7 @@ class Agent(Settings[ContextT]):
         self, conversation: Conversation | None = None, **options: Unpack[RunOptions[ContextT]]
     ) -> Overview:
         """What fills a conversation's window, by part, and what deferral keeps out. It sends no request."""
-        async with self._running(self._session, conversation or Conversation(), options) as run:
+        async with self._running(self._session, _or_new(conversation), options) as run:
             return await overview(run)
 
     async def _drive(
@@ -221,11 +222,11 @@ class Agent(Settings[ContextT]):
         output: type[Any] | None,
         options: RunOptions[Any],
     ) -> Result[Any]:
-        prompt = None if given is None else Prompt(_content(given), str(options.get("background") or ""))
+        prompt = None if given is None else Prompt(await prompt_content(given), options.get("background") or "")
         async with self._running(session, conversation, options) as run:
             run.output = None if output is None else Output(output)
             with run.observer.run():
-                result = await drive(run, prompt, options.get("approvals", {}), options.get("resumed_after"))
+                result = await drive(run, prompt, options.get("approvals") or {}, options.get("resumed_after"))
                 run.observer.result(result)
         # Only now is the conversation free, for a listener that starts the next run at once.
         run.emit(RunFinished(result))
@@ -237,8 +238,8 @@ class Agent(Settings[ContextT]):
     ) -> AsyncIterator[Run]:
         if unknown := options.keys() - RunOptions.__annotations__.keys():
             raise TypeError(f"a run takes no argument named {min(unknown)!r}")
-        if not isinstance(conversation, Conversation):
-            raise TypeError(f"conversation must be a Conversation, not {type(conversation).__name__}")
+        check_types(RunOptions, **{name: value for name, value in options.items() if value is not None})
+        check_types(Agent.compact, conversation=conversation)
         permissions = self.narrowed(options.get("only_tools"))
         with conversation.claimed():
             async with AsyncExitStack() as stack:
@@ -247,12 +248,16 @@ class Agent(Settings[ContextT]):
                     conversation=conversation,
                     permissions=permissions,
                     context=options.get("context"),
-                    headers=options.get("extra_headers", {}),
+                    headers=options.get("extra_headers") or {},
                     store=options.get("store"),
                     listener=_listener(options),
                 )
                 stack.push_async_callback(run.save)  # a cancellation may have come between a record and its save
                 yield run
+
+
+def _or_new(conversation: Conversation | None) -> Conversation:
+    return Conversation() if conversation is None else conversation
 
 
 def _listener(options: RunOptions[Any]) -> Listener | None:
@@ -271,14 +276,3 @@ def _listener(options: RunOptions[Any]) -> Listener | None:
             raise WarmloopError(f"on_event raised {error!r}") from error
 
     return listen
-
-
-def _content(given: str | Sequence[Json]) -> tuple[Json, ...]:
-    blocks = [given] if isinstance(given, str | dict) else given
-    try:
-        content = sendable(plain_copy([text_block(each) if isinstance(each, str) else each for each in blocks]))
-    except (TypeError, LookupError, AttributeError) as error:
-        raise ConversationError("a prompt is a string, or a list of content blocks as plain JSON") from error
-    if not content:
-        raise ConversationError("the prompt is empty")
-    return content

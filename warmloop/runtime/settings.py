@@ -11,16 +11,19 @@ from warmloop.conversation.entries import Delivery, Ttl
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.memo import Memoizing
 from warmloop.conversation.result import ToolCall
+from warmloop.conversation.typecheck import check_fields
 from warmloop.policies.compaction import Compaction
 from warmloop.policies.limits import Limits
 from warmloop.policies.models import Prices
 from warmloop.policies.permissions import Permissions, read_rules
 from warmloop.runtime.api.endpoint import Client
 from warmloop.runtime.builtin import RESERVED_NAMES
-from warmloop.tools.catalog import Catalog, ToolServer
+from warmloop.tools import lookup
+from warmloop.tools.catalog import Catalog
 from warmloop.tools.connector import Connector
 from warmloop.tools.sandbox import CodeLimits
-from warmloop.tools.tool import Content, ContextT, Tool
+from warmloop.tools.sdk import ApiTool, SdkTool
+from warmloop.tools.tool import Content, ContextT, Tool, ToolServer
 
 T = TypeVar("T")
 MaybeAwaitable: TypeAlias = T | Awaitable[T]
@@ -34,7 +37,7 @@ class Settings(Memoizing, Generic[ContextT]):
     system: str = ""
     name: str = "agent"
     """What traces and metrics call the agent."""
-    tools: Iterable[Tool | ToolServer] | Catalog = ()
+    tools: Iterable[Tool | ToolServer | SdkTool] | Catalog = ()
     client: Client | None = None
     """Any async client of the `anthropic` package. By default, one configured by the environment."""
 
@@ -46,8 +49,8 @@ class Settings(Memoizing, Generic[ContextT]):
     compaction: Compaction | None = field(default_factory=Compaction)
     cache_ttl: Ttl | Literal["auto"] = "auto"
 
-    allowed_tools: Sequence[str] = ()
-    denied_tools: Sequence[str] = ()
+    allowed_tools: Iterable[str] | str = ()
+    denied_tools: Iterable[str] | str = ()
     approve: Callable[[ToolCall, ContextT], MaybeAwaitable[bool | str]] | None = None
     """Decides on calls that need approval: `True`, `False`, or the reason for a refusal."""
     before_call: Callable[[ToolCall, ContextT], MaybeAwaitable[Json | None]] | None = None
@@ -61,7 +64,7 @@ class Settings(Memoizing, Generic[ContextT]):
     max_seconds: float | None = None
     max_retries: int = 5
     max_result_tokens: int = 25_000
-    tool_timeout: float = 600.0
+    tool_timeout: float | None = 600.0
 
     max_tokens: int = 16_000
     thinking: Json | None = None
@@ -83,12 +86,15 @@ class Settings(Memoizing, Generic[ContextT]):
     clock: Callable[[], float] = time.time
 
     def __post_init__(self) -> None:
-        if not isinstance(self.tools, Catalog):
+        if not isinstance(self.client, Client | None):
+            raise ConfigError(f"client must be an async client of anthropic, not {type(self.client).__name__}")
+        self._check_choice("delivery", ("auto", *get_args(Delivery)))
+        self._check_choice("cache_ttl", ("auto", *get_args(Ttl)))
+        check_fields(self, Settings, but="tools")  # the catalog has more to say about a stranger
+        if isinstance(self.tools, Iterable) and not isinstance(self.tools, Catalog | str | Mapping):
             object.__setattr__(self, "tools", tuple(self.tools))
         for name in ("allowed_tools", "denied_tools"):
             object.__setattr__(self, name, read_rules(getattr(self, name)))
-        self._check_choice("delivery", ("auto", *get_args(Delivery)))
-        self._check_choice("cache_ttl", ("auto", *get_args(Ttl)))
         self._check_numbers()
         self._check_request()
         self._check_tools()
@@ -109,10 +115,6 @@ class Settings(Memoizing, Generic[ContextT]):
                 raise ConfigError(f"{name} can't be below zero, as {value} is")
 
     def _check_request(self) -> None:
-        if not isinstance(self.client, Client | None):
-            raise ConfigError(f"client must be an async client of anthropic, not {type(self.client).__name__}")
-        if not isinstance(self.system, str):
-            raise ConfigError(f"system must be a string, not {type(self.system).__name__}")
         if taken := [name for name in _FIELDS_OF_THE_LOG if name in self.extra_body]:
             raise ConfigError(f"extra_body can't set {taken[0]!r}, which is rendered from the conversation")
 
@@ -124,6 +126,7 @@ class Settings(Memoizing, Generic[ContextT]):
         if len({connector.name for connector in self.connectors}) < len(self.connectors):
             raise ConfigError("two connectors have the same name")
         self.narrowed(None)
+        lookup.warn_of_idle_rules(self.catalog, self.permissions, [connector.name for connector in self.connectors])
         for tool in self.own_tools:
             if tool.pinned and tool.flaw:
                 raise ConfigError(f"the tool {tool.id!r} can't be sent to the API: {tool.flaw}")
@@ -137,7 +140,7 @@ class Settings(Memoizing, Generic[ContextT]):
         permissions = replace(self.permissions, only=None if only is None else read_rules(only))
         for connector in self.connectors:
             connector.check(permissions)
-        for name in (tool.get("name", "") for tool in self.api_tools):
+        for name in (tool.get("name", "") for tool in self.all_api_tools):
             if permissions.leaves_out(name) and not (self.catalog.get(name) or permissions.denies_name(name)):
                 raise ConfigError(f"only_tools leaves out {name!r}, which the API would still run; add it")
         return permissions
@@ -146,6 +149,13 @@ class Settings(Memoizing, Generic[ContextT]):
     def catalog(self) -> Catalog:
         """The tools as configured. Those of MCP servers exist only while the agent is open."""
         return self.tools if isinstance(self.tools, Catalog) else Catalog(self.tools)
+
+    @cached_property
+    def all_api_tools(self) -> list[Json]:
+        """`api_tools`, and the entries of the SDK's built-in tools among `tools`."""
+        named = {tool.get("name") for tool in self.api_tools}
+        brought = (tool.entry for tool in self.catalog if isinstance(tool, ApiTool) and tool.id not in named)
+        return [*self.api_tools, *brought]
 
     @cached_property
     def permissions(self) -> Permissions:

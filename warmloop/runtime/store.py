@@ -14,6 +14,7 @@ import anyio.to_thread
 from warmloop.conversation.entries import Entry
 from warmloop.conversation.errors import ConversationError
 from warmloop.conversation.log import Conversation
+from warmloop.conversation.typecheck import check_types
 from warmloop.telemetry.logs import get_logger
 
 log = get_logger(__name__)
@@ -49,6 +50,7 @@ class FileStore:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        check_types(FileStore.__init__, path=path)
         self.path = Path(path)
         self._saved: _Saved | None = None
         self._size = 0

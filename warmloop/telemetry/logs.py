@@ -1,6 +1,7 @@
 """Logs go through structlog into the host's `logging` set-up, which this package never configures."""
 
 import logging
+import traceback
 
 import structlog
 from opentelemetry import trace
@@ -23,6 +24,26 @@ def get_logger(name: str) -> BoundLogger:
         ],
         context={},
     )
+
+
+def stack_of(error: BaseException) -> str:
+    """Where an exception and its causes were raised. It has no messages and no source, as either may hold secrets."""
+    chain = [error]
+    while len(chain) < 10:
+        last = chain[-1]
+        cause = last.__cause__ or (None if last.__suppress_context__ else last.__context__)
+        if cause is None and isinstance(last, BaseExceptionGroup):
+            cause = last.exceptions[0]
+        if cause is None or cause in chain:
+            break
+        chain.append(cause)
+    lines = []
+    for each in reversed(chain):
+        lines.append("Traceback (most recent call last):")
+        for frame, number in list(traceback.walk_tb(each.__traceback__))[-50:]:
+            lines.append(f'  File "{frame.f_code.co_filename}", line {number}, in {frame.f_code.co_name}')
+        lines.append(type(each).__name__)
+    return "\n".join(lines)
 
 
 def _add_ids(_logger: object, _method: str, event: EventDict) -> EventDict:

@@ -3,38 +3,30 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from typing import TYPE_CHECKING
 
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.memo import Memoizing
+from warmloop.conversation.typecheck import check_types
 from warmloop.telemetry.logs import get_logger
+from warmloop.tools.sdk import SdkTool, from_sdk
 from warmloop.tools.search import Embedder, Hit, Ranker
 from warmloop.tools.search.embeddings import Embeddings
 from warmloop.tools.search.minilm import MiniLM
-from warmloop.tools.tool import Tool
+from warmloop.tools.tool import Tool, ToolServer
 
 if TYPE_CHECKING:
     from warmloop.tools.search.index import Index
     from warmloop.tools.search.lexicon import Lexicon
 
 log = get_logger(__name__)
-
-
-@runtime_checkable
-class ToolServer(Protocol):
-    """A source of tools that arrive later, through `Catalog.replace`."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def description(self) -> str | None: ...
 
 
 @dataclass(eq=False)
@@ -56,12 +48,13 @@ class Catalog(Memoizing):
 
     def __init__(
         self,
-        tools: Iterable[Tool | ToolServer] = (),
+        tools: Iterable[Tool | ToolServer | SdkTool] = (),
         *,
         semantic: bool | Embedder = False,
         ranker: Ranker | None = None,
         descriptions: Mapping[str, str | None] | None = None,
     ) -> None:
+        check_types(Catalog.__init__, ranker=ranker, descriptions=descriptions)
         if semantic and ranker is not None:
             raise ConfigError("A ranker replaces the built-in ranking, so it can't be used with `semantic`.")
         given, self.servers = _sort_out(tools)
@@ -123,6 +116,7 @@ class Catalog(Memoizing):
         where: Callable[[Tool], bool] | None = None,
     ) -> list[Hit]:
         """Search, and say how well each tool matched."""
+        check_types(Catalog.rank, query=query, limit=limit, server=server, regex=regex, where=where)
         if limit < 1:
             raise ValueError(f"limit must be at least 1, not {limit}")
         index = self._index()
@@ -204,16 +198,30 @@ def _new_lexicon() -> Lexicon:
 
 
 def _sort_out(items: Iterable[object]) -> tuple[list[Tool], tuple[ToolServer, ...]]:
+    if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
+        raise ConfigError(f"tools must be a list of tools and MCP servers, not a {type(items).__name__}")
     tools = []
     servers: dict[str, ToolServer] = {}
     for item in items:
-        if isinstance(item, Tool):
-            tools.append(item)
-        elif not isinstance(item, ToolServer):
-            what = getattr(item, "__name__", f"a {type(item).__name__}")
-            raise ConfigError(f"Expected a tool or an MCP server, not {what}. Decorate a function with @tool.")
+        if not isinstance(item, ToolServer):
+            tools.append(item if isinstance(item, Tool) else _adapt(item))
         elif item.name in servers:
             raise ConfigError(f"Two servers are named {item.name!r}.")
         else:
             servers[item.name] = item
     return tools, tuple(servers.values())
+
+
+def _adapt(stranger: object) -> Tool:
+    if tool := from_sdk(stranger):
+        return tool
+    if isinstance(stranger, Mapping):
+        advice = "Give a definition its handler with Tool(...), and put Anthropic's own tools in api_tools."
+    elif isinstance(stranger, list | tuple | Catalog):
+        advice = "Unpack it with *."
+    elif inspect.isroutine(stranger):
+        advice = "Decorate a function with @tool."
+    else:
+        advice = "Wrap another library's tool in Tool(name, description, schema, handler)."
+    what = getattr(stranger, "__name__", f"a {type(stranger).__name__}")
+    raise ConfigError(f"Expected a tool or an MCP server, not {what}. {advice}")

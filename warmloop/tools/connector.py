@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import ConfigError
+from warmloop.conversation.typecheck import check_fields
 from warmloop.policies.permissions import Permissions
 from warmloop.tools.mcp.secrets import secrets_of
 from warmloop.tools.mcp.server import McpServer
@@ -25,6 +26,7 @@ class Connector:
     configs: Mapping[str, Json] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        check_fields(self, Connector)
         # Any other name has a second spelling in rules, and a deny rule in that one would be missed.
         if not re.fullmatch(r"[a-zA-Z0-9_-]+", self.name):
             raise ConfigError(f"A connector's name may hold only letters, digits, _ and -, unlike {self.name!r}")

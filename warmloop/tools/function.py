@@ -7,18 +7,20 @@ import inspect
 import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from inspect import Parameter
-from types import SimpleNamespace, UnionType
+from types import SimpleNamespace, UnionType, WrapperDescriptorType
 from typing import Annotated, Any, TypedDict, Unpack, overload
 
-import docstring_parser
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
 from warmloop.conversation.encoding import Json, to_bytes
 from warmloop.conversation.errors import ConfigError, WarmloopError
+from warmloop.tools.docstrings import read_docstring
 from warmloop.tools.schema.arguments import describe_problems
+from warmloop.tools.sdk import SdkTool, from_sdk
 from warmloop.tools.tool import CallContext, Tool, ToolError, running_call
 
 
@@ -39,13 +41,14 @@ class ToolOptions(TypedDict, total=False):
 
 
 @overload
-def tool(function: Callable[..., object], /, **options: Unpack[ToolOptions]) -> Tool: ...
+def tool(function: Callable[..., object] | SdkTool, /, **options: Unpack[ToolOptions]) -> Tool: ...
 @overload
 def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[..., object]], Tool]: ...
-def tool(
-    function: Callable[..., object] | None = None, /, **options: Unpack[ToolOptions]
-) -> Tool | Callable[[Callable[..., object]], Tool]:
-    """Make a `Tool` of a function, a bound method or a partial, from its type hints and docstring."""
+def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Tool | Callable[[Callable[..., object]], Tool]:
+    """Make a `Tool` of a function, a bound method or a partial, from its type hints and docstring.
+
+    It also takes one of the SDK's tools, to give it options.
+    """
     # Postponed annotations may name types that are local to the caller.
     scope = sys._getframe(1).f_locals
     define = partial(_define, options=options, scope=scope)
@@ -53,6 +56,10 @@ def tool(
 
 
 def _define(function: Callable[..., object], options: Mapping[str, Any], scope: Mapping[str, Any]) -> Tool:
+    if unknown := options.keys() - ToolOptions.__annotations__.keys():
+        raise ConfigError(f"@tool has no option {min(unknown)!r}")
+    if adapted := from_sdk(function):
+        return replace(adapted, **options)
     if not callable(function) or isinstance(function, type):
         raise ConfigError(f"@tool takes a function, not {function!r}. Give options by keyword: @tool(name=...)")
     source = function
@@ -60,8 +67,6 @@ def _define(function: Callable[..., object], options: Mapping[str, Any], scope: 
         source = source.func
     label = getattr(source, "__qualname__", type(source).__qualname__)
     try:
-        if unknown := options.keys() - ToolOptions.__annotations__.keys():
-            raise ConfigError(f"@tool has no option {min(unknown)!r}")
         if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
             raise ConfigError("it is a generator, and a tool returns one result")
         settings = {"name": getattr(source, "__name__", "<lambda>"), **options}
@@ -71,12 +76,7 @@ def _define(function: Callable[..., object], options: Mapping[str, Any], scope: 
     except ConfigError as error:
         raise ConfigError(f"{label} can't be a tool: {error}") from error.__cause__
 
-    description, notes = _read_docstring(source)
-    # By position, since a field's alias may differ from its parameter's name.
-    for name, field in zip(signature.shown, signature.schema["properties"].values(), strict=False):
-        if notes.get(name):
-            field.setdefault("description", notes[name])
-    settings.setdefault("description", description)
+    settings.setdefault("description", _describe(source, signature))
     return Tool(input_schema=signature.schema, handler=_handler(function, signature), **settings)
 
 
@@ -112,13 +112,16 @@ def _parameters(
     return resolved, bound
 
 
-def _read_docstring(source: object) -> tuple[str, dict[str, str | None]]:
-    """The tool's description, and that of each parameter."""
-    docstring = docstring_parser.parse(inspect.getdoc(source) or "")
-    parts = [(docstring.description or "").strip()]
-    if docstring.returns and docstring.returns.description:
-        parts.append(f"Returns: {docstring.returns.description}")
-    return "\n\n".join(filter(None, parts)), {note.arg_name: note.description for note in docstring.params}
+def _describe(source: Callable[..., object], signature: "_Signature") -> str:
+    """Put the docstring's note on each parameter into the schema, and return the rest of it."""
+    documented = [source] if inspect.isroutine(source) else [source, type(source).__call__]
+    texts = (inspect.getdoc(each) for each in documented if not isinstance(each, WrapperDescriptorType))
+    description, notes = read_docstring("\n\n".join(filter(None, texts)), signature.is_typed)
+    # By position, since a field's alias may differ from its parameter's name.
+    for name, field in zip(signature.shown, signature.schema["properties"].values(), strict=False):
+        if (note := notes.get(name, "")) not in (own := field.get("description", "")):
+            field["description"] = f"{own}\n{note}".lstrip()
+    return description
 
 
 def _is_context(hint: object) -> bool:
@@ -163,6 +166,8 @@ class _Signature:
         self._hidden = bound.union(self._contexts)
         shown = [p for p in parameters if p.name not in self._contexts]
         self.shown = [p.name for p in shown]
+        named = {p.name: p.annotation is not Any for p in shown if p.kind is not p.VAR_KEYWORD}
+        self.is_typed = dict.fromkeys(self._hidden, True) | named
         try:
             self._adapter, self.schema = _adapt(shown)
         except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:

@@ -1,11 +1,12 @@
-"""Images are given the size and the media type that the API takes."""
+"""Gives an image the size and the media type that the API takes. It goes by the bytes, since labels are often wrong."""
 
 import base64
 import io
 import zlib
 from contextlib import suppress
+from dataclasses import dataclass
 
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from warmloop.conversation.encoding import Json
 
@@ -13,24 +14,59 @@ MAX_IMAGE_BYTES = 3_750_000  # 5 MB in base64
 MAX_IMAGE_SIDE = 2000  # the API's limit once a request holds more than 20 images
 MAX_IMAGE_PIXELS = 8000 * 8000
 
+_MOST_TOKENS = 4_784
+_PIXELS_PER_TOKEN = 750
 _MEDIA_TYPES = {"PNG": "image/png", "JPEG": "image/jpeg", "GIF": "image/gif", "WEBP": "image/webp"}
+_UNREADABLE = (OSError, ValueError, SyntaxError, EOFError)
+
+
+class ImageTooLargeError(Exception):
+    """To decode the image would take too much memory."""
+
+
+@dataclass(frozen=True, slots=True)
+class FittedImage:
+    source: Json
+    note: str = ""
+    """If it was scaled, how to get back to the original's coordinates."""
 
 
 def image_block(data: bytes) -> Json | None:
-    """Go by the bytes, since servers mislabel images and the API checks."""
+    """A block that the API is sure to take, or `None` if the data isn't a whole image of a usable size."""
+    with suppress(ImageTooLargeError):
+        if fitted := fit_image(data, verify=True):
+            return {"type": "image", "source": fitted.source}
+    return None
+
+
+def fit_image(data: bytes, *, may_scale: bool = True, verify: bool = False) -> FittedImage | None:
+    """The image upright and within the limits, or `None` if it can't be read. It may block.
+
+    One that needs no change keeps its bytes, and is decoded only to `verify` it.
+    """
     data = _without_damaged_metadata(data) if data.startswith(b"\x89PNG") else data
+    try:
+        with Image.open(io.BytesIO(data), formats=list(_MEDIA_TYPES)) as image:
+            side = MAX_IMAGE_SIDE if may_scale else max(image.size)
+            is_upright = "exif" not in image.info or image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+            if is_upright and max(image.size) <= side and len(data) <= MAX_IMAGE_BYTES and image.format in _MEDIA_TYPES:
+                if verify:
+                    image.load()
+                return FittedImage(_source(data, image.format))
+            return _redraw(image, side)
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise ImageTooLargeError from error
+    except _UNREADABLE:
+        return None
+
+
+def image_tokens(data: bytes) -> int | None:
+    """What an image costs at most, or `None` if it can't be read."""
     with (
-        suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError),
+        suppress(*_UNREADABLE, Image.DecompressionBombError),
         Image.open(io.BytesIO(data), formats=list(_MEDIA_TYPES)) as image,
     ):
-        if image.width * image.height > MAX_IMAGE_PIXELS:
-            return None
-        image.load()
-        kind = image.format or ""
-        if max(image.size) > MAX_IMAGE_SIDE or len(data) > MAX_IMAGE_BYTES or kind not in _MEDIA_TYPES:
-            data, kind = _shrink(image)
-        source = {"type": "base64", "media_type": _MEDIA_TYPES[kind], "data": base64.b64encode(data).decode()}
-        return {"type": "image", "source": source}
+        return min(image.width * image.height // _PIXELS_PER_TOKEN + 1, _MOST_TOKENS)
     return None
 
 
@@ -45,11 +81,36 @@ def _without_damaged_metadata(png: bytes) -> bytes:
     return b"".join(kept)
 
 
-def _shrink(image: Image.Image) -> tuple[bytes, str]:
-    image = ImageOps.exif_transpose(image).convert("RGBA")
-    image.thumbnail((MAX_IMAGE_SIDE, MAX_IMAGE_SIDE))
-    image.save(lossless := io.BytesIO(), "PNG")
-    if lossless.tell() <= MAX_IMAGE_BYTES:
-        return lossless.getvalue(), "PNG"
-    image.convert("RGB").save(lossy := io.BytesIO(), "JPEG")
+def _redraw(image: Image.Image, side: int) -> FittedImage:
+    """Of an animation this keeps the first frame, which is all that the API reads."""
+    longest, is_photo = max(image.size), image.format in ("JPEG", "MPO")
+    image.draft(None, (side, side))  # a JPEG can be decoded at a fraction of its size
+    if image.width * image.height > MAX_IMAGE_PIXELS:
+        raise ImageTooLargeError
+    image = ImageOps.exif_transpose(image)
+    if image.mode == "I;16":  # to convert would clip it to white
+        image = image.point(lambda level: level / 256)
+    image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    image.thumbnail((side, side))
+    note = (
+        f"[That image was scaled down to {image.width}x{image.height}. "
+        f"Multiply its coordinates by {longest / side:.4g} to get the original's.]"
+    )
+    return FittedImage(_source(*_compress(image, is_photo)), note if longest > side else "")
+
+
+def _compress(image: Image.Image, is_photo: bool) -> tuple[bytes, str]:
+    if not is_photo:
+        image.save(lossless := io.BytesIO(), "PNG")
+        if lossless.tell() <= MAX_IMAGE_BYTES:
+            return lossless.getvalue(), "PNG"
+    opaque = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    for quality in (90, 75, 40):
+        opaque.save(lossy := io.BytesIO(), "JPEG", quality=quality)
+        if lossy.tell() <= MAX_IMAGE_BYTES:
+            break
     return lossy.getvalue(), "JPEG"
+
+
+def _source(data: bytes, kind: str) -> Json:
+    return {"type": "base64", "media_type": _MEDIA_TYPES[kind], "data": base64.b64encode(data).decode()}

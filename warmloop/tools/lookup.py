@@ -1,5 +1,6 @@
 """What a model may ask of a catalog, and what it is told. The agent and the MCP proxy answer alike."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,9 +11,12 @@ from warmloop.conversation.blocks import CALL_TOOL_NAME, SEARCH_TOOL_NAME
 from warmloop.conversation.encoding import Json, from_model
 from warmloop.policies.compaction import within_budget
 from warmloop.policies.permissions import Permissions
+from warmloop.telemetry.logs import get_logger
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.search.hits import worth_naming, worth_showing
 from warmloop.tools.tool import Tool
+
+log = get_logger(__name__)
 
 MOST_TOOLS = 25
 _HITS = 5
@@ -21,6 +25,7 @@ _MOST_TOKENS = 25_000
 _INSTRUCTION_CHARS = 2_000
 _LISTED_SERVERS = 60
 _DESCRIPTION_CHARS = 120
+_SEPARATORS = re.compile(r"[\W_]+")
 
 SEARCH_TOOLS: Json = {
     "name": SEARCH_TOOL_NAME,
@@ -104,6 +109,28 @@ def nothing_for(catalog: Catalog, permissions: Permissions, needs: Iterable[str]
     return f"No tool matches {' or '.join(map(repr, needs))}.{_what_exists(catalog, permissions)}{unreachable}"
 
 
+def no_such_tool(name: str, catalog: Catalog, permissions: Permissions, own: Iterable[str] = ()) -> str:
+    """Say that a name is unknown, with the names that it nearly is. `own` are those of the caller's own tools."""
+    name = name[:200]
+    # As written, then without a prefix such as "functions.", and then without any server.
+    readings = [
+        _letters(each) for each in (name, re.split("[.:/]", name, maxsplit=1)[-1], re.split("[.:/]|__", name)[-1])
+    ]
+    near = [(readings.index(_letters(each)), each) for each in own if _letters(each) in readings and each != name]
+    for tool in catalog:
+        spellings = {_letters(tool.id), _letters(tool.name), _letters(tool.wire_name)}
+        rank = next((rank for rank, reading in enumerate(readings) if reading and reading in spellings), None)
+        if rank is not None and name not in (tool.id, tool.wire_name) and not (permissions.denies(tool) or tool.flaw):
+            near.append((rank, tool.wire_name))
+    nearest = min((rank for rank, _ in near), default=0)
+    best = [repr(each) for rank, each in near if rank == nearest][:_HITS]
+    return f"No tool named {name!r} is available." + (f" Did you mean {' or '.join(best)}?" if best else "")
+
+
+def _letters(name: str) -> str:
+    return _SEPARATORS.sub("", name).casefold().removeprefix("mcp")
+
+
 def _what_exists(catalog: Catalog, permissions: Permissions) -> str:
     if servers := directory(catalog, permissions):
         return f" There are tools for:\n{servers}"
@@ -131,6 +158,15 @@ def instructions(catalog: Catalog, servers: Iterable[str | None]) -> list[str]:
         for server in dict.fromkeys(servers)
         if server and (text := catalog.instructions(server))
     ]
+
+
+def warn_of_idle_rules(catalog: Catalog, permissions: Permissions, connectors: Iterable[str] = ()) -> None:
+    """A deny rule with a misspelt server would otherwise deny nothing, in silence."""
+    servers = [*catalog.directory, *connectors]
+    for rule in permissions.names_no_server(servers):
+        if not any(map(Permissions(denied=(rule,)).denies, catalog)):
+            known = ", ".join(f"mcp__{server}" for server in servers[:_LISTED_SERVERS]) or "none"
+            log.warning("The deny rule %r names no configured server. There are: %s.", rule, known)
 
 
 def unwrap(given: Json) -> tuple[str, Json] | None:

@@ -19,6 +19,7 @@ from anyio.abc import TaskGroup
 
 from warmloop.conversation.encoding import Json, plain_copy
 from warmloop.conversation.errors import ConfigError
+from warmloop.conversation.typecheck import check_fields
 from warmloop.tools.tool import Content, ToolError
 
 if TYPE_CHECKING:
@@ -55,8 +56,9 @@ class CodeLimits:
     calls: int = 200
 
     def __post_init__(self) -> None:
+        check_fields(self, CodeLimits)
         for name, value in vars(self).items():
-            if not (isinstance(value, int | float) and 0 < value < math.inf):
+            if not 0 < value < math.inf:
                 raise ConfigError(f"CodeLimits.{name} must be a positive number, not {value!r}")
 
 

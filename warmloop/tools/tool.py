@@ -11,6 +11,7 @@ from typing_extensions import TypeVar
 
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import ConfigError
+from warmloop.conversation.typecheck import ArgumentTypeError, check_fields
 from warmloop.tools.schema.wire import UnusableToolError, WireTool, wire_name
 
 ContextT = TypeVar("ContextT", covariant=True, default=Any)
@@ -37,6 +38,13 @@ class CallContext(Generic[ContextT]):
     call_id: str
     """The same each time this call is tried, so it can serve as an idempotency key."""
     conversation_id: str
+
+
+class ToolServer:
+    """A source of tools that arrive later, through `Catalog.replace`."""
+
+    name: str
+    description: str | None
 
 
 running_call: ContextVar[CallContext] = ContextVar("running_call")
@@ -78,6 +86,10 @@ class Tool:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
             raise ConfigError(f"A tool's name must be a string that is not blank, not {self.name!r}")
+        try:
+            check_fields(self, Tool, but="input_schema")  # which is mended, whatever it is
+        except ArgumentTypeError as error:
+            raise ArgumentTypeError(f"Tool {self.name!r}: {error}") from None
         # Every tool needs these two, and a `cached_property` would give each a dict of nearly a kilobyte.
         object.__setattr__(self, "id", f"mcp__{self.server}__{self.name}" if self.server else self.name)
         object.__setattr__(self, "wire_name", wire_name(self.id))
@@ -85,19 +97,10 @@ class Tool:
             raise ConfigError(f"Tool {self.name!r}: {mistake}")
 
     def _mistake(self) -> str | None:
-        for option in ("description", "server"):
-            if not isinstance(getattr(self, option), str | None):
-                return f"its {option} must be a string or None"
-        if not callable(self.handler):
-            return "its handler must be callable"
-        if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):
+        if self.timeout is not None and not self.timeout > 0:
             return f"its timeout must be a positive number of seconds, not {self.timeout!r}"
         if inspect.iscoroutinefunction(self.needs_approval):
             return "needs_approval must be a bool or a plain function, not an async one"
-        if isinstance(self.input_examples, str | dict):
-            return "its input_examples must be a list of argument objects"
-        if isinstance(self.allowed_callers, str):
-            return "its allowed_callers must be a list of names"
         # Without examples the schema is read on first use, so that a large catalog costs little to define.
         return self.flaw if self.input_examples else None
 

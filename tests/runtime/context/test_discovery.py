@@ -83,7 +83,7 @@ async def test_a_bad_search_gets_an_error_to_act_on(api, make_agent, shop, resul
 async def test_a_tool_that_was_never_loaded_is_checked_and_quotes_its_schema_once(
     api, make_agent, shop, results, delivery
 ):
-    wrong, right = Call("get_order", {"id": "1"}, blind=True), Call("get_van", {"id": 1}, blind=True)
+    wrong, right = Call("get_order", {"id": "one"}, blind=True), Call("get_van", {"id": 1}, blind=True)
     api.script = [right, wrong, wrong, Use("get_order", {"id": 1}), Say("Done")]
     await make_agent(tools=shop.tools, delivery=delivery).run("Go")
 

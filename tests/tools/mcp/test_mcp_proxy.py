@@ -76,8 +76,11 @@ async def test_two_fixed_tools_find_and_call_all_the_others(rough, config, event
         assert "not valid RE2" in await find(client, "(", regex=True)
 
         assert (await call(client, "mcp__farm__count", since_lt=3)).content[0].text == "done"
-        assert schema in await refusal(client, "mcp__farm__count", since_lt="3")
+        assert (await call(client, "mcp__farm__count", since_lt="3")).content[0].text == "done"
+        assert schema in await refusal(client, "mcp__farm__count", since_lt="three")
         assert "No tool named" in await refusal(client, "mcp__farm__wipe")
+        assert "Did you mean 'mcp__farm__count'?" in await refusal(client, "count", since_lt=3)
+        assert "Did you mean" not in await refusal(client, "wipe")
         assert "--allow 'mcp__other__reply'" in await refusal(client, "mcp__other__reply", exit=True)
         assert "Give the tool's name" in (await client.call_tool("call_tool", {})).content[0].text
         assert len(other.started) == len(other.running) == 1

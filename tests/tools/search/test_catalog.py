@@ -10,11 +10,11 @@ import pytest
 from warmloop.conversation.errors import ConfigError
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.search.lexicon import Lexicon
-from warmloop.tools.tool import Tool
+from warmloop.tools.tool import Tool, ToolServer
 
 
 @dataclass
-class Server:
+class Server(ToolServer):
     name: str
     description: str | None = None
 

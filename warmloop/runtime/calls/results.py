@@ -1,83 +1,165 @@
-"""Whatever a tool returns becomes content blocks. The log keeps them whole, and the model sees a bounded part."""
+"""The log keeps a result whole. The model sees a bounded part, and reads the rest by pages or by searching it."""
 
 import re
-from collections.abc import Iterable, Mapping
-from itertools import islice
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, islice
 
-from pydantic_core import to_jsonable_python
+import anyio
+import anyio.to_thread
 
-from warmloop.conversation.blocks import sendable, text_block
-from warmloop.conversation.encoding import BYTES_PER_TOKEN, Json, estimate_tokens, plain_copy, to_text
+from warmloop.conversation.blocks import block_tokens, text_block
+from warmloop.conversation.encoding import BYTES_PER_TOKEN, Json, estimate_tokens, to_text
 from warmloop.conversation.entries import Answer
+from warmloop.telemetry.logs import get_logger
+from warmloop.tools.blocks import decoded, flatten
+from warmloop.tools.images import image_tokens
+from warmloop.tools.pdfs import pdf_text, pdf_tokens
 from warmloop.tools.tool import Content, ToolError
+
+log = get_logger(__name__)
 
 _AROUND_A_MATCH = 200
 _MATCHES = 40
+_LINE_TOKENS = 12
 
 
-def as_content(value: object) -> Content:
-    if isinstance(value, Content):
-        return Content(sendable(plain_copy(list(value.blocks))), value.is_error)
-    if value is not None and not isinstance(value, str):
-        value = to_text(to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=_type_only))
-    return Content(sendable([text_block(value or "")]))
-
-
-def _type_only(value: object) -> str:
-    """The text of an object that isn't data, such as an exception or a client, may hold secrets."""
-    return f"<{type(value).__name__}>"
+class _Page(Content):
+    """Part of a longer result, which is not to be cut again."""
 
 
 def failure(message: str) -> Content:
     return Content((text_block(message),), is_error=True)
 
 
+async def with_text_of_long_pdfs(content: Content, limit: int) -> Content:
+    """Follow each PDF that is over the limit with its text, which can be read by pages."""
+
+    def add_texts() -> Content:
+        blocks = []
+        for block in content.blocks:
+            blocks.append(block)
+            if _is_pdf(block) and _tokens(block) > limit:
+                log.warning("A PDF in a result is over max_result_tokens, so the model gets only its text.")
+                text = pdf_text(decoded(block["source"]["data"]))
+                blocks.append(
+                    {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": text}}
+                )
+        return replace(content, blocks=tuple(blocks))
+
+    if not any(map(_is_pdf, content.blocks)):
+        return content
+    with anyio.CancelScope(shield=True):  # a result that has come must reach the log
+        content = await anyio.to_thread.run_sync(add_texts)
+    return content
+
+
 def answer(call_id: str, content: Content, limit: int) -> Answer:
     blocks = tuple(content.blocks)
-    text = _text(blocks)
-    if estimate_tokens(text) <= limit:
+    if isinstance(content, _Page) or sum(map(_tokens, blocks)) <= limit:
         return Answer(call_id, blocks, content.is_error)
-    others = (block for block in blocks if not _text([block]))
-    return Answer(call_id, blocks, content.is_error, (text_block(_page(call_id, text, 0, limit)), *others))
+    pages = _Pages(call_id, blocks, int(limit))
+    return Answer(call_id, blocks, content.is_error, pages.first())
 
 
-def _text(blocks: Iterable[Json]) -> str:
-    texts = []
-    for block in blocks:
-        match block:
-            case {"type": "text", "text": text} | {"type": "document", "source": {"type": "text", "data": text}}:
-                texts.append(text)
-    return "\n".join(texts)
-
-
-def read_result(oversized: Mapping[str, Answer], arguments: Json, limit: int) -> str:
+def read_result(oversized: Mapping[str, Answer], arguments: Json, limit: int) -> Content:
     call_id, offset = arguments["id"], int(arguments.get("offset", 0))
     if call_id not in oversized:
         known = ", ".join(list(oversized)[-5:]) or "none"
         raise ToolError(f"No result with that id was cut short. Those that were: {known}.")
-    text = _text(oversized[call_id].content)
-    if not 0 <= offset < len(text):
-        raise ToolError(f"The offset must be from 0 to {len(text) - 1}.")
+    result = oversized[call_id]
+    pages = _Pages(call_id, result.content, int(limit))
+    if not 0 <= offset < len(pages.text):
+        raise ToolError(f"The offset must be from 0 to {len(pages.text) - 1}.")
     if wanted := arguments.get("find"):
-        return _head(_find(text, wanted, offset), limit)
-    return _page(call_id, text, offset, limit)
+        return Content((text_block(_head(_find(pages.text, wanted, offset), limit)),))
+    return _Page(pages.at(offset, result.shown or ()))
+
+
+def _is_pdf(block: Json) -> bool:
+    return bool(block["type"] == "document" and block.get("source", {}).get("type") == "base64")
+
+
+def _tokens(block: Json) -> int:
+    """A closer estimate than `block_tokens`, since here it decides what the model sees."""
+    match block:
+        case {"type": "text", "text": text} if len(block) == 2:
+            return estimate_tokens(text) or 1
+        case {"type": "image", "source": {"data": str(data)}}:
+            return image_tokens(decoded(data)) or block_tokens(block)
+        case {"type": "document", "source": {"type": "base64", "data": str(data)}}:
+            return pdf_tokens(decoded(data)) or block_tokens(block)
+        case {"type": "document", "source": {"type": "content", "content": list(inner)}}:
+            return estimate_tokens({**block, "source": None}) + sum(map(_tokens, inner))
+    return block_tokens(block)
+
+
+@dataclass(frozen=True, slots=True)
+class _Attachment:
+    """A block that isn't text. A line of the text stands for it, at `offset`."""
+
+    block: Json
+    offset: int
+    tokens: int
+
+
+class _Pages:
+    """A result as one text, so that an offset can reach any part of it."""
+
+    def __init__(self, call_id: str, blocks: Iterable[Json], limit: int) -> None:
+        self._call_id, self._limit = call_id, limit
+        self._room = limit - min(100, limit // 2)  # the rest is for the note at the end
+        self._attachments: list[_Attachment] = []
+        lines, offset = [], 0
+        for part in flatten(blocks):
+            lines.append(line := part if isinstance(part, str) else self._line_for(part, offset))
+            offset += len(line) + 1
+        self.text = "\n".join(lines)
+
+    def _line_for(self, block: Json, offset: int) -> str:
+        tokens = _tokens(block)
+        # An image can't be split, and the API bounds its cost.
+        if tokens <= self._limit or block["type"] == "image":
+            self._attachments.append(_Attachment(block, offset, tokens))
+            return f"[Attached {block['type']} {len(self._attachments)}]"
+        return "[A PDF that is too long to show.]" if _is_pdf(block) else to_text(block)
+
+    def first(self) -> tuple[Json, ...]:
+        """The head of the text. Attachments don't wait behind it, as a screenshot would behind a long log."""
+        for_text = min(estimate_tokens(self.text), self._room // 2)
+        totals = accumulate(each.tokens for each in self._attachments)
+        count = sum(total <= self._room - for_text for total in totals)
+        if not count and self._attachments and self._attachments[0].block["type"] == "image":
+            count = 1
+        room = max(self._room - sum(each.tokens for each in self._attachments[:count]), for_text)
+        return self._page(0, room, [each.block for each in self._attachments[:count]], self._attachments[count:])
+
+    def at(self, offset: int, shown: Sequence[Json]) -> tuple[Json, ...]:
+        """The page from an offset, without the attachments that came with the first."""
+        ahead = [each for each in self._attachments if each.offset >= offset and each.block not in shown]
+        return self._page(offset, self._room, [], ahead)
+
+    def _page(self, offset: int, room: int, attached: list[Json], ahead: list[_Attachment]) -> tuple[Json, ...]:
+        text = self.text[offset : offset + self._limit * 3]
+        for each in ahead:
+            before = text[: each.offset - offset]
+            if before and estimate_tokens(before) + _LINE_TOKENS + each.tokens > room:
+                text = before
+                break
+            attached.append(each.block)
+            room = max(room - each.tokens, _LINE_TOKENS)
+        page = _head(text, room)
+        end = offset + len(page)
+        note = (
+            f"Cut short at character {end} of {len(self.text)}. For more, use read_result with "
+            f'id "{self._call_id}" and either offset {end} or text to find.'
+        )
+        return (text_block(f"{page}\n[{note if end < len(self.text) else 'The end of the result.'}]"), *attached)
 
 
 def _head(text: str, limit: int) -> str:
     size = max(int(limit * BYTES_PER_TOKEN), 4)
     return text[:size].encode(errors="replace")[:size].decode(errors="ignore")
-
-
-def _page(call_id: str, text: str, offset: int, limit: int) -> str:
-    room_for_the_note = min(100, limit // 2)
-    page = _head(text[offset : offset + limit * 3], limit - room_for_the_note)
-    end = offset + len(page)
-    if end == len(text):
-        return f"{page}\n[The end of the result.]"
-    return (
-        f"{page}\n[Cut short at character {end} of {len(text)}. For more, use read_result with "
-        f'id "{call_id}" and either offset {end} or text to find.]'
-    )
 
 
 def _find(text: str, wanted: str, offset: int) -> str:

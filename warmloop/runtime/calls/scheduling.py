@@ -12,7 +12,8 @@ from warmloop.conversation.result import ToolCall
 from warmloop.conversation.state import Call
 from warmloop.runtime import builtin
 from warmloop.runtime.calls import gate, results
-from warmloop.runtime.calls.gate import Cleared, Outcome, Waiting
+from warmloop.runtime.calls.gate import Cleared, Waiting
+from warmloop.runtime.calls.invocation import Outcome, failed
 from warmloop.runtime.calls.results import failure
 from warmloop.runtime.calls.scripts import run_script
 from warmloop.runtime.calls.search import search
@@ -26,6 +27,7 @@ from warmloop.tools.tool import Tool, ToolError
 _SEARCH, _CALL, _READ, _CODE = (
     each["name"] for each in (builtin.SEARCH_TOOLS, builtin.CALL_TOOL, builtin.READ_RESULT, builtin.RUN_CODE)
 )
+_OWN = (_SEARCH, _CALL, _READ, _CODE)
 _UNKNOWN_OUTCOME = "This call was interrupted, and its outcome is unknown. Check before you repeat it."
 
 
@@ -90,6 +92,8 @@ async def _resolve(run: Run, logged: Call) -> _Job:
     name, arguments = _unwrap(logged.block)
     is_builtin = name in (_SEARCH, _CALL, _READ) or (name == _CODE and run.session.sandbox is not None)
     tool = None if is_builtin else await gate.find_tool(run, name)
+    if is_builtin and name != _CALL:
+        arguments = _builtin(name).mend(arguments)
     denial = None
     if logged.started and not (tool and (tool.idempotent or tool.read_only)):
         denial = _UNKNOWN_OUTCOME
@@ -100,8 +104,9 @@ async def _resolve(run: Run, logged: Call) -> _Job:
     elif name == _CALL:
         denial = lookup.HOW_TO_CALL
     elif not (tool or is_builtin):
+        own = [each["name"] for each in run.state.prefix.tools if each.get("name") in _OWN] if run.state.prefix else []
         advice = " Search for the tool that you need." if run.state.prefix and run.state.prefix.directory else ""
-        denial = f"No tool named {name[:200]!r} is available.{advice}"
+        denial = lookup.no_such_tool(name, run.session.catalog, run.permissions, own) + advice
     return _Job(logged, ToolCall(logged.id, tool.id if tool else name, arguments), tool, denial)
 
 
@@ -124,7 +129,7 @@ async def _admit(run: Run, job: _Job, may_race: bool) -> _Verdict | Waiting:
     try:  # rules and hooks don't apply to the runtime's own tools
         _builtin(job.call.tool).check(job.call.arguments)
     except InvalidArgumentsError as error:
-        return gate.failed(job.call, error, "The call failed")
+        return failed(job.call, error, "The call failed")
     if job.call.tool == _SEARCH:
         return "search"
     return Cleared(job.call, partial(_use_builtin, run, job.call), may_act=job.call.tool == _CODE)
@@ -137,7 +142,7 @@ async def _perform(run: Run, job: _Job, verdict: _Verdict) -> bool:
             await search(run, job.call.id, job.call.arguments)
             return False
         except ToolError as error:
-            verdict = gate.failed(job.call, error, "The call failed")
+            verdict = failed(job.call, error, "The call failed")
     return (await gate.complete(run, verdict, partial(_answer, run, job))).may_be_running
 
 
@@ -153,8 +158,8 @@ async def _use_builtin(run: Run, call: ToolCall) -> Outcome:
             return await run_script(run, call)
         page = results.read_result(run.state.oversized, call.arguments, run.settings.max_result_tokens)
     except ToolError as error:
-        return gate.failed(call, error, "The call failed")
-    return Outcome(call, results.as_content(page))
+        return failed(call, error, "The call failed")
+    return Outcome(call, page)
 
 
 def _answer(run: Run, job: _Job, outcome: Outcome) -> Answer:

@@ -12,11 +12,14 @@ from warmloop.conversation.encoding import Json, to_text
 from warmloop.conversation.entries import Answer
 from warmloop.conversation.result import ToolCall
 from warmloop.runtime.calls import gate
-from warmloop.runtime.calls.gate import Cleared, Outcome, Waiting
-from warmloop.runtime.calls.results import as_content, failure
+from warmloop.runtime.calls.gate import Cleared, Waiting
+from warmloop.runtime.calls.invocation import Outcome
+from warmloop.runtime.calls.results import failure
 from warmloop.runtime.run import Run
+from warmloop.tools import lookup
+from warmloop.tools.content import Data
 from warmloop.tools.schema.wire import InvalidArgumentsError
-from warmloop.tools.tool import Content, Tool, ToolError
+from warmloop.tools.tool import Tool, ToolError
 
 
 async def run_script(run: Run, script: ToolCall) -> Outcome:
@@ -26,7 +29,7 @@ async def run_script(run: Run, script: ToolCall) -> Outcome:
 
     async def call_tool(name: str, arguments: Json) -> Any:
         if (tool := await gate.find_tool(run, name)) is None:
-            raise ToolError(f"No tool named {name[:200]!r} is available.")
+            raise ToolError(lookup.no_such_tool(name, run.session.catalog, run.permissions))
         call = ToolCall(f"{script.id}.{next(numbers)}", tool.id, arguments)
         async with nullcontext() if tool.read_only else changing:
             if unfinished and not tool.read_only:
@@ -43,7 +46,7 @@ async def run_script(run: Run, script: ToolCall) -> Outcome:
         return _value(tool, outcome)
 
     printed = await run.session.sandbox.run(script.arguments["code"], list(run.state.loaded), call_tool)
-    return Outcome(script, as_content(printed), may_be_running=bool(unfinished))
+    return Outcome(script, printed, may_be_running=bool(unfinished))
 
 
 def _whole_answer(outcome: Outcome) -> Answer:
@@ -58,7 +61,7 @@ def _value(tool: Tool, outcome: Outcome) -> Any:
         raise ToolError(text)
     if outcome.value is None or isinstance(outcome.value, str):
         return outcome.value and text
-    if not isinstance(outcome.value, Content) or text.lstrip().startswith(("{", "[")):
+    if isinstance(outcome.value, Data) or text.lstrip().startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             return json.loads(text)
     return text

@@ -95,7 +95,7 @@ def _build(
 ) -> Prefix:
     settings = session.settings
     resident = [tool for tool in resident_tools(session, delivery) if tool.id not in state.set_aside]
-    api_names = {tool.get("name") for tool in settings.api_tools}
+    api_names = {tool.get("name") for tool in settings.all_api_tools}
     plain = [tool for tool in resident if tool.id not in api_names]
     definitions = {tool.id: tool.wire.definition for tool in plain}
     if Feature.STRICT not in state.lost:
@@ -135,7 +135,7 @@ def _usable_residents(session: Session, everything: bool) -> list[Tool]:
 
 
 def _resident(settings: Settings[Any], tools: Iterable[Tool], everything: bool) -> list[Tool]:
-    api_names = {tool.get("name") for tool in settings.api_tools}
+    api_names = {tool.get("name") for tool in settings.all_api_tools}
     return [tool for tool in tools if everything or tool.pinned or tool.id in api_names]
 
 
@@ -148,7 +148,7 @@ def _ways_to_search(delivery: Delivery) -> list[Json]:
 def _api_tools(settings: Settings[Any], may_defer: bool) -> list[Json]:
     permissions = settings.permissions
     return [
-        *(plain_copy(tool) for tool in settings.api_tools if not permissions.denies_name(tool.get("name", ""))),
+        *(plain_copy(tool) for tool in settings.all_api_tools if not permissions.denies_name(tool.get("name", ""))),
         *(connector.toolset(permissions, may_defer) for connector in settings.connectors),
     ]
 

@@ -36,6 +36,7 @@ class Proxy:
     def __init__(self, catalog: Catalog, permissions: Permissions, *, list_found: bool = False) -> None:
         self._catalog, self._permissions, self._list_found = catalog, permissions, list_found
         self._connections = Connections(catalog, permissions)
+        lookup.warn_of_idle_rules(catalog, permissions)
         about = f"{lookup.SEARCH_TOOLS['description']} There are tools for:\n{lookup.directory(catalog, permissions)}"
         self._search = WireTool(FIND, about, lookup.SEARCH_TOOLS["input_schema"])
         self._introduced: set[str | None] = set()
@@ -72,7 +73,7 @@ class Proxy:
             if call is None:
                 raise ToolError(lookup.HOW_TO_CALL)
             if call[0] == FIND:
-                found, text = await self._find(self._search.check(call[1] or {}))
+                found, text = await self._find(self._search.read(call[1] or {}))
                 result = _text(text)
             else:
                 result = await self._call(call[0], call[1] or {})
@@ -112,9 +113,10 @@ class Proxy:
             await self._connections.settled()
         tool = self._catalog.get(name)
         if not tool or self._permissions.denies(tool) or not self._is_usable(tool):
-            raise ToolError(f"No tool named {name[:200]!r} is available. Use {FIND} for the tool that you need.")
+            unknown = lookup.no_such_tool(name, self._catalog, self._permissions, (FIND, CALL))
+            raise ToolError(f"{unknown} Use {FIND} for the tool that you need.")
         try:
-            arguments = tool.wire.check(arguments)
+            arguments = tool.wire.read(arguments)
         except InvalidArgumentsError as error:
             raise ToolError(f"{error}\n{to_text(tool.wire.definition)}") from None
         if not self._permissions.allows(tool):

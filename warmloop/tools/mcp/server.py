@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from urllib.parse import urlsplit
 
 from warmloop.conversation.errors import ConfigError
+from warmloop.tools.tool import ToolServer
 
 if TYPE_CHECKING:
     import httpx2
@@ -22,7 +23,7 @@ class ServerError(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class McpServer:
+class McpServer(ToolServer):
     """An MCP server: a `command` to start, or a `url` to reach."""
 
     name: str

@@ -1,0 +1,150 @@
+import base64
+import random
+import threading
+
+import pytest
+from media import block, image, opened, pdf
+from PIL import Image
+
+from warmloop import Content, Conversation, ConversationError
+from warmloop.testing import Call, Say
+from warmloop.tools import blocks, images
+from warmloop.tools.blocks import BadBlockError, BlockChecker
+
+TEXT = {"type": "text", "text": "Here"}
+BAD = {
+    "data must be a string": {"type": "document", "source": {"type": "base64", "media_type": "a/b", "data": None}},
+    "data is not base64": {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "a.png"}},
+    "image.source must be an object": {"type": "image", "data": "AAAA", "mimeType": "image/png"},
+    "url must be a string": {"type": "image", "source": {"type": "url"}},
+    "not plain JSON": TEXT | {"citations": [{"score": float("nan")}]},
+    "text must be a string": {"type": "text", "text": 3},
+    "with a type": {"role": "user", "content": "Hello"},
+    "'tool_reference' can't stand there": {"type": "tool_reference", "tool_name": "pay"},
+    "'tool_result' can't stand there": {"type": "tool_result", "tool_use_id": "toolu_1"},
+    "content is empty": {"type": "search_result", "source": "s", "title": "t", "content": [TEXT | {"text": " "}]},
+    "'image' can't stand there": {"type": "search_result", "source": "s", "title": "t", "content": [image()]},
+}
+
+
+@pytest.fixture
+def returned(api, make_agent, shop):
+    """Runs a tool that returns this, and gives the result that the model got."""
+
+    async def run(content, **options):
+        api.script = [Call("computer", {"id": 1}), Say("Done")]
+        await make_agent(tools=[shop.tool("computer", lambda _: content)], **options).run("Go")
+        return api.requests[-1].body["messages"][-1]["content"][0]
+
+    return run
+
+
+@pytest.mark.parametrize("why", BAD)
+async def test_a_bad_block_in_a_prompt_is_refused_before_anything_is_logged(make_agent, why):
+    conversation = Conversation()
+    with pytest.raises(ConversationError, match=f"block 1 of the prompt can't be sent: .*{why}"):
+        await make_agent().run([TEXT, BAD[why]], conversation)
+    assert not conversation.entries
+
+
+@pytest.mark.parametrize("why", BAD)
+async def test_a_bad_block_in_a_result_gives_way_to_a_note(returned, caplog, why):
+    result = await returned(Content([TEXT, BAD[why]]))
+    assert "is_error" not in result
+    assert result["content"][0] == TEXT
+    assert why in result["content"][1]["text"]
+    assert why in caplog.text
+
+
+async def test_an_error_holds_only_text(returned):
+    document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "The log"}}
+    result = await returned(Content([document, image()], is_error=True))
+    texts = ["The log", "[A block of this result is not shown: an error can hold only text.]"]
+    assert [each["text"] for each in result["content"]] == texts
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"type": "hologram", "depth": 3},
+        {"type": "image", "source": {"type": "bucket", "key": "a"}, "detail": "high"},
+        block("image", b"no image that we can read", "image/png"),
+        image((2000, 10)),
+        image((8, 8), "GIF", "image/gif", save_all=True, append_images=[Image.new("RGB", (8, 8), "red")]),
+        image((2400, 10)) | {"transformations": {"oversized_image": "error"}},
+        pdf("a"),
+    ],
+)
+def test_what_the_endpoint_may_take_passes_unchanged(given):
+    assert BlockChecker("result").check(given) == [given]
+
+
+@pytest.mark.parametrize("given", [image(), pdf("a")], ids=["image", "pdf"])
+def test_base64_in_lines_or_in_a_data_url_is_mended(given):
+    lines = base64.encodebytes(base64.b64decode(given["source"]["data"])).decode()
+    for data in (lines, f"data:a/b;base64,{given['source']['data']}"):
+        assert BlockChecker("prompt").check(given | {"source": given["source"] | {"data": data}}) == [given]
+
+
+async def test_a_prompts_images_are_fitted_off_the_event_loop(api, make_agent, monkeypatch):
+    threads = []
+
+    def fit_image(*arguments, **options):
+        threads.append(threading.current_thread())
+        return images.fit_image(*arguments, **options)
+
+    monkeypatch.setattr(blocks, "fit_image", fit_image)
+    api.script = [Say("Nice")]
+    inside = {"type": "document", "source": {"type": "content", "content": [image((40, 4000))]}}
+    await make_agent().run([image(kind="JPEG", label="image/png"), inside])
+    photo, document = api.requests[-1].body["messages"][0]["content"]
+    assert photo["source"]["media_type"] == "image/jpeg"
+    assert opened(document["source"]["content"][0]).size == (20, 2000)
+    assert threading.current_thread() not in threads
+
+
+async def test_a_scaled_result_says_how_to_get_back_to_its_coordinates(returned):
+    shot, note = (await returned(Content([image((2560, 64))])))["content"]
+    assert opened(shot).size == (2000, 50)
+    assert "Multiply its coordinates by 1.28" in note["text"]
+
+
+async def test_the_computer_tools_screenshots_keep_their_pixels(returned):
+    computer = {"type": "computer_20251124", "name": "computer", "display_width_px": 2560, "display_height_px": 64}
+    result = await returned(Content([image((2560, 64))]), api_tools=[computer], betas=["computer-use-2025-11-24"])
+    assert [opened(each).size for each in result["content"]] == [(2560, 64)]
+
+
+def fitted(given):
+    return opened(BlockChecker("prompt").check(given)[0])
+
+
+@pytest.mark.parametrize(("size", "upright"), [((40, 20), (20, 40)), ((4000, 100), (50, 2000))])
+def test_a_photo_is_turned_upright(size, upright):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    photo = fitted(image(size, "JPEG", exif=exif))
+    assert (photo.size, photo.format, dict(photo.getexif())) == (upright, "JPEG", {})
+
+
+def test_a_large_animation_becomes_its_first_frame():
+    frames = {"save_all": True, "append_images": [Image.new("RGB", (2400, 12), "red")]}
+    assert fitted(image((2400, 12), "GIF", **frames)).getpixel((5, 5)) == (0, 128, 128)
+
+
+def test_sixteen_bit_grey_keeps_its_shades():
+    assert fitted(image(Image.new("I;16", (2400, 12), 32_768))).getpixel((5, 5)) == (128, 128, 128)
+
+
+def test_what_was_transparent_is_white_in_a_jpeg(monkeypatch):
+    monkeypatch.setattr(images, "MAX_IMAGE_BYTES", 20_000)
+    picture = Image.frombytes("RGBA", (100, 100), random.Random(0).randbytes(40_000))
+    picture.paste((0, 0, 0, 0), (0, 0, 32, 32))
+    photo = fitted(image(picture))
+    assert (photo.format, photo.getpixel((5, 5))) == ("JPEG", (255, 255, 255))
+
+
+def test_an_image_with_too_many_pixels_is_refused_undecoded(monkeypatch):
+    monkeypatch.setattr(images, "MAX_IMAGE_PIXELS", 10_000)
+    with pytest.raises(BadBlockError, match="too many pixels"):
+        fitted(image((2400, 12)))
