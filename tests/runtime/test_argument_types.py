@@ -50,6 +50,7 @@ def test_a_wrong_type_is_refused_by_name(make, wrong, complaint):
         {"store": "chat.json"},
         {"store": FileStore},
         {"on_event": []},
+        {"output": {"type": "object"}},
         {"only_tools": [1]},
         {"conversation": []},
         {"conversation": MESSAGES},

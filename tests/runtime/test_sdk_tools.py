@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pydantic
 import pytest
 from anthropic import beta_async_tool, beta_tool
-from anthropic.lib.tools import ToolError
+from anthropic.lib.tools import BetaRunnableToolset, ToolError
 from anthropic.tools.memory import BetaAsyncLocalFilesystemMemoryTool, BetaLocalFilesystemMemoryTool
 from media import image, opened
 
@@ -82,6 +82,7 @@ async def test_the_memory_tool_needs_no_entry_in_api_tools(api, make_agent, shop
         (SimpleNamespace(name="search", description="Search."), "Wrap another library's tool"),
         ({"type": "web_search_20250305", "name": "web_search"}, "api_tools"),
         ([refund], "Unpack"),
+        (type("Desktop", (BetaRunnableToolset,), {"call": None, "to_dict": None})(), "Desktop is a toolset"),
         (len, "@tool"),
     ],
 )

@@ -133,3 +133,9 @@ def test_a_generator_that_breaks_keeps_its_items_and_hides_the_message():
     assert encoded(rows(KeyError("secret")))[0] == [1, "<no more items, as reading the next raised KeyError>"]
     with pytest.raises(ToolError, match="No such table"):
         encoded({"rows": rows(ToolError("No such table"))})
+
+
+def test_a_models_cycle_spares_its_other_fields_and_reveals_none():
+    account = Account(total=None, password="p", salt="s")
+    account.total = account
+    assert encoded(account)[0] == {"total": "<a field that can't be written as JSON>", "password": "**********"}

@@ -9,7 +9,7 @@ import typing
 from collections import abc
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import fields
-from functools import cache
+from functools import cache, reduce
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
@@ -20,28 +20,32 @@ class ArgumentTypeError(ConfigError, TypeError):
     """An argument has the wrong type."""
 
 
-def check_types(annotated: Callable[..., object], /, **values: object) -> None:
-    """Raise `ArgumentTypeError` for a value that doesn't fit its annotation in a function or a class."""
-    for name, value in values.items():
-        expected = _annotations(annotated)[name]
-        if not expected.fits(value):
-            raise ArgumentTypeError(f"{name} must be {expected.words}, not {_describe(value)}")
-
-
-def check_fields(instance: object, kind: type, *, but: str = "") -> None:
-    """Check the arguments of a dataclass, `but` for the one that is named."""
-    given = {name: value for name, default in _defaults(kind, but) if (value := getattr(instance, name)) is not default}
-    check_types(kind, **given)
-
-
 class _Expected(NamedTuple):
     fits: Callable[[Any], bool]
     words: str
 
+    def error(self, name: str, value: object) -> ArgumentTypeError:
+        return ArgumentTypeError(f"{name} must be {self.words}, not {_describe(value)}")
+
+
+def check_types(annotated: Callable[..., object], /, **values: object) -> None:
+    """Raise `ArgumentTypeError` for a value that doesn't fit its annotation in a function or a class."""
+    for name, value in values.items():
+        if not (expected := _annotations(annotated)[name]).fits(value):
+            raise expected.error(name, value)
+
+
+def check_fields(instance: object, kind: type, *, but: str = "") -> None:
+    """Check the arguments of a dataclass, `but` for the one that is named."""
+    for name, default, expected in _fields(kind, but):
+        if (value := getattr(instance, name)) is not default and not expected.fits(value):
+            raise expected.error(name, value)
+
 
 @cache
-def _defaults(kind: type, but: str) -> list[tuple[str, object]]:
-    return [(field.name, field.default) for field in fields(kind) if field.init and field.name != but]
+def _fields(kind: type, but: str) -> list[tuple[str, object, _Expected]]:
+    given = (field for field in fields(kind) if field.init and field.name != but)
+    return [(field.name, field.default, _annotations(kind)[field.name]) for field in given]
 
 
 @cache
@@ -69,8 +73,7 @@ def _expected(hint: Any) -> _Expected:
     if kind in _SIMPLE:
         return _SIMPLE[kind]
     if kind in (typing.Union, UnionType):
-        options = [_expected(each) for each in arguments]
-        return _Expected(lambda value: any(each.fits(value) for each in options), " or ".join(e.words for e in options))
+        return reduce(_either, map(_expected, arguments))
     if kind is Literal:
         return _Expected(lambda value: value in arguments, " or ".join(map(repr, arguments)))
     if kind is Any or not isinstance(kind, type):
@@ -82,6 +85,10 @@ def _expected(hint: Any) -> _Expected:
     if typing.Protocol in kind.__bases__:
         return _protocol(kind)
     return _Expected(lambda value: isinstance(value, kind), _a(kind.__name__))
+
+
+def _either(one: _Expected, other: _Expected) -> _Expected:
+    return _Expected(lambda value: one.fits(value) or other.fits(value), f"{one.words} or {other.words}")
 
 
 def _mapping(kind: type[Mapping[Any, Any]], key: _Expected, item: _Expected) -> _Expected:

@@ -14,6 +14,8 @@ ATTEMPTS = 3
 
 class Output:
     def __init__(self, kind: type[Any]) -> None:
+        if isinstance(kind, dict):  # pydantic would read it as a schema of its own kind
+            raise ConfigError("output must be a type, such as a pydantic model, not a dict")
         try:
             self._adapter = TypeAdapter(kind)
             schema = self._adapter.json_schema()

@@ -107,6 +107,7 @@ class Settings(Memoizing, Generic[ContextT]):
             "max_result_tokens",
             "tool_timeout",
             "max_tokens",
+            "context_window",
         ):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ConfigError(f"{name} must be above zero, not {value}")

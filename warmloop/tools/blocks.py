@@ -13,6 +13,10 @@ from typing import Any, Literal
 from warmloop.conversation.blocks import sendable, text_block
 from warmloop.conversation.encoding import Json
 from warmloop.tools.images import ImageTooLargeError, fit_image
+from warmloop.tools.schema.vocabulary import MAX_DEPTH, is_too_deep
+
+MAX_PIXELS = 600_000_000
+"""Decoded for one prompt or result. A few kilobytes of PNG can take a second."""
 
 _REQUIRED: dict[str, dict[str, type]] = {
     "text": {"text": str},
@@ -61,10 +65,13 @@ def is_text(block: object) -> bool:
     return isinstance(block, str) or (isinstance(block, dict) and block.get("type") == "text")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class BlockChecker:
+    """Checks the blocks of one prompt or one result."""
+
     place: Literal["prompt", "result"]
     may_scale: bool = True
+    _pixels: int = 0
 
     def check(self, given: object) -> list[Json]:
         """A private copy that can be sent, with any note on it; nothing for blank text. It may block."""
@@ -73,6 +80,8 @@ class BlockChecker:
             block = json.loads(encoded.encode(errors="replace"))
         except (TypeError, ValueError, RecursionError) as error:
             raise BadBlockError(f"it is not plain JSON ({error})") from None
+        if is_too_deep(block):
+            raise BadBlockError(f"it is nested more than {MAX_DEPTH} levels deep")
         return self._block(block)
 
     def _block(self, block: Any, allowed: tuple[str, ...] = ()) -> list[Json]:
@@ -117,6 +126,8 @@ class BlockChecker:
         return []
 
     def _image(self, block: Json, source: Json) -> list[Json]:
+        if self._pixels > MAX_PIXELS:
+            raise BadBlockError("the images before it have too many pixels for more to be scaled down")
         forbids_scaling = (block.get("transformations") or {}).get("oversized_image") == "error"
         try:
             fitted = fit_image(decoded(source["data"]), may_scale=self.may_scale and not forbids_scaling)
@@ -124,6 +135,7 @@ class BlockChecker:
             raise BadBlockError("the image has too many pixels to be scaled down") from None
         if fitted:
             source.update(fitted.source)
+            self._pixels += fitted.pixels
         elif not _is_base64(source["data"]):
             raise BadBlockError("image.source.data is not base64")
         return [text_block(fitted.note)] if fitted and fitted.note and self.place == "result" else []

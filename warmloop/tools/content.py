@@ -5,10 +5,11 @@ import math
 from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 import anyio.to_thread
+from anyio.lowlevel import RunVar
 
 from warmloop.conversation.blocks import sendable, text_block
 from warmloop.conversation.encoding import Json
@@ -20,15 +21,20 @@ from warmloop.tools.values import Encoder
 
 log = get_logger(__name__)
 
+T = TypeVar("T")
+
+_THREADS = 4
+_limiter = RunVar[anyio.CapacityLimiter]("media_limiter")  # one for each event loop
+
 
 async def prompt_content(given: str | Sequence[Json]) -> tuple[Json, ...]:
     """The blocks of a prompt. Raises `ConversationError` for one that the API would reject."""
 
     def check(blocks: list[Any]) -> tuple[Json, ...]:
-        checked = []
+        checker, checked = BlockChecker("prompt"), []
         for index, block in enumerate(blocks):
             try:
-                checked += BlockChecker("prompt").check(block)
+                checked += checker.check(block)
             except BadBlockError as error:
                 raise ConversationError(f"block {index} of the prompt can't be sent: {error}") from None
         return tuple(checked)
@@ -111,6 +117,13 @@ class ResultReader:
 async def _off_loop_for_media(check: Callable[[list[Any]], tuple[Json, ...]], blocks: list[Any]) -> tuple[Json, ...]:
     if all(map(is_text, blocks)):
         return check(blocks)
-    with anyio.CancelScope(shield=True):  # it is brief, and a result that has come must reach the log
-        checked = await anyio.to_thread.run_sync(check, blocks)
-    return checked  # noqa: RET504
+    return await off_loop(partial(check, blocks))
+
+
+async def off_loop(work: Callable[[], T]) -> T:
+    """Work on media in a thread. Few run at once, since a large image takes hundreds of megabytes."""
+    if (limiter := _limiter.get(None)) is None:
+        _limiter.set(limiter := anyio.CapacityLimiter(_THREADS))
+    with anyio.CancelScope(shield=True):  # a result that has come must reach the log
+        done = await anyio.to_thread.run_sync(work, limiter=limiter)
+    return done  # noqa: RET504

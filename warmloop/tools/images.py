@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +18,6 @@ MAX_IMAGE_PIXELS = 8000 * 8000
 _MOST_TOKENS = 4_784
 _PIXELS_PER_TOKEN = 750
 _MEDIA_TYPES = {"PNG": "image/png", "JPEG": "image/jpeg", "GIF": "image/gif", "WEBP": "image/webp"}
-_UNREADABLE = (OSError, ValueError, SyntaxError, EOFError)
 
 
 class ImageTooLargeError(Exception):
@@ -29,6 +29,8 @@ class FittedImage:
     source: Json
     note: str = ""
     """If it was scaled, how to get back to the original's coordinates."""
+    pixels: int = 0
+    """How many had to be decoded."""
 
 
 def image_block(data: bytes) -> Json | None:
@@ -54,16 +56,16 @@ def fit_image(data: bytes, *, may_scale: bool = True, verify: bool = False) -> F
                     image.load()
                 return FittedImage(_source(data, image.format))
             return _redraw(image, side)
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+    except (ImageTooLargeError, Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise ImageTooLargeError from error
-    except _UNREADABLE:
+    except Exception:  # a damaged file can raise anything
         return None
 
 
 def image_tokens(data: bytes) -> int | None:
     """What an image costs at most, or `None` if it can't be read."""
     with (
-        suppress(*_UNREADABLE, Image.DecompressionBombError),
+        suppress(Exception),
         Image.open(io.BytesIO(data), formats=list(_MEDIA_TYPES)) as image,
     ):
         return min(image.width * image.height // _PIXELS_PER_TOKEN + 1, _MOST_TOKENS)
@@ -84,19 +86,21 @@ def _without_damaged_metadata(png: bytes) -> bytes:
 def _redraw(image: Image.Image, side: int) -> FittedImage:
     """Of an animation this keeps the first frame, which is all that the API reads."""
     longest, is_photo = max(image.size), image.format in ("JPEG", "MPO")
-    image.draft(None, (side, side))  # a JPEG can be decoded at a fraction of its size
-    if image.width * image.height > MAX_IMAGE_PIXELS:
+    width, height = (math.ceil(each * side / longest) for each in image.size)
+    image.draft(None, (width, height))  # a JPEG can be decoded at a fraction of its size
+    if (pixels := image.width * image.height) > MAX_IMAGE_PIXELS:
         raise ImageTooLargeError
-    image = ImageOps.exif_transpose(image)
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "I;16":  # to convert would clip it to white
         image = image.point(lambda level: level / 256)
-    image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    if image.mode != (mode := "RGBA" if image.has_transparency_data else "RGB"):
+        image = image.convert(mode)
     image.thumbnail((side, side))
     note = (
         f"[That image was scaled down to {image.width}x{image.height}. "
         f"Multiply its coordinates by {longest / side:.4g} to get the original's.]"
     )
-    return FittedImage(_source(*_compress(image, is_photo)), note if longest > side else "")
+    return FittedImage(_source(*_compress(image, is_photo)), note if longest > side else "", pixels)
 
 
 def _compress(image: Image.Image, is_photo: bool) -> tuple[bytes, str]:

@@ -3,7 +3,7 @@
 import io
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pypdf import PdfReader
@@ -15,7 +15,8 @@ _MOST_SECONDS = 30
 def pdf_tokens(data: bytes) -> int | None:
     """An estimate from the number of pages, or `None` if it can't be read."""
     with suppress(Exception):  # a damaged file can raise anything
-        return len(_open(data).pages) * _TOKENS_PER_PAGE
+        pages: Any = _open(data).root_object["/Pages"]
+        return max(int(pages["/Count"]), 1) * _TOKENS_PER_PAGE  # to count them would read them all
     return None
 
 

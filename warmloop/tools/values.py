@@ -89,7 +89,7 @@ class Encoder:
         if type(value) is dict:
             return self._object(value.items(), depth)
         if _has(value, "__pydantic_serializer__"):  # it knows which of its fields to leave out
-            return self._convert(_dump(value, fallback=lambda inner: self._convert(inner, depth)), depth)
+            return self._convert(self._model(value, depth), depth)
         if (pairs := _pairs(value)) is not None:
             return self._object(pairs, depth)
         if (simpler := _simpler(value)) is not value:
@@ -97,6 +97,19 @@ class Encoder:
         if isinstance(value, Iterable):
             return self._array(iter(value), depth)
         return self._omit(type(value).__name__)
+
+    def _model(self, model: Any, depth: int) -> Any:
+        dump = partial(_dump, model, fallback=lambda inner: self._convert(inner, depth))
+        try:
+            return dump()
+        except ValueError:  # field by field, so that one with a cycle spares the others
+            members: Json = {}
+            for name in type(model).model_fields:
+                try:
+                    members |= dump(include={name})
+                except ValueError:
+                    members[name] = self._omit("a field that can't be written as JSON")
+            return members
 
     def _object(self, pairs: Iterable[tuple[object, object]], depth: int) -> Json:
         members: Json = {}
@@ -163,8 +176,6 @@ def _simpler(value: Any) -> Any:
         return value.value
     if _has(value, "dtype", "tolist", "ndim"):
         return _from_array(value)
-    if _has(value, "isoformat") and value != value:  # the date that stands for "missing"
-        return None
     if isinstance(value, str | UserString | PurePath):
         return str.__str__(str(value))  # not the subclass that `str` may give back
     if isinstance(value, bytes | bytearray | memoryview):
@@ -173,6 +184,8 @@ def _simpler(value: Any) -> Any:
         return getattr(value, export)()
     if isinstance(value, Collection | Iterator):
         return value
+    if (unequal := value != value) is True or unequal is value:  # as NaN is, and whatever else stands for "missing"
+        return None
     scalar = _dump(value, fallback=lambda _: None)  # dates, decimals, UUIDs, addresses and the like
     return value if scalar is None else scalar
 

@@ -1,4 +1,5 @@
 import base64
+import json
 import random
 import threading
 
@@ -19,6 +20,7 @@ BAD = {
     "url must be a string": {"type": "image", "source": {"type": "url"}},
     "not plain JSON": TEXT | {"citations": [{"score": float("nan")}]},
     "text must be a string": {"type": "text", "text": 3},
+    "levels deep": {"type": "tree", "root": json.loads("[" * 100 + "]" * 100)},
     "with a type": {"role": "user", "content": "Hello"},
     "'tool_reference' can't stand there": {"type": "tool_reference", "tool_name": "pay"},
     "'tool_result' can't stand there": {"type": "tool_result", "tool_use_id": "toolu_1"},
@@ -148,3 +150,9 @@ def test_an_image_with_too_many_pixels_is_refused_undecoded(monkeypatch):
     monkeypatch.setattr(images, "MAX_IMAGE_PIXELS", 10_000)
     with pytest.raises(BadBlockError, match="too many pixels"):
         fitted(image((2400, 12)))
+
+
+async def test_the_work_for_one_prompt_is_bounded(make_agent, monkeypatch):
+    monkeypatch.setattr(blocks, "MAX_PIXELS", 50_000)
+    with pytest.raises(ConversationError, match=r"block 2 of the prompt .* too many pixels"):
+        await make_agent().run([image((2400, 12))] * 5)

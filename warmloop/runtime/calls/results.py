@@ -5,14 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 
-import anyio
-import anyio.to_thread
-
 from warmloop.conversation.blocks import block_tokens, text_block
 from warmloop.conversation.encoding import BYTES_PER_TOKEN, Json, estimate_tokens, to_text
 from warmloop.conversation.entries import Answer
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.blocks import decoded, flatten
+from warmloop.tools.content import off_loop
 from warmloop.tools.images import image_tokens
 from warmloop.tools.pdfs import pdf_text, pdf_tokens
 from warmloop.tools.tool import Content, ToolError
@@ -47,11 +45,7 @@ async def with_text_of_long_pdfs(content: Content, limit: int) -> Content:
                 )
         return replace(content, blocks=tuple(blocks))
 
-    if not any(map(_is_pdf, content.blocks)):
-        return content
-    with anyio.CancelScope(shield=True):  # a result that has come must reach the log
-        content = await anyio.to_thread.run_sync(add_texts)
-    return content
+    return await off_loop(add_texts) if any(map(_is_pdf, content.blocks)) else content
 
 
 def answer(call_id: str, content: Content, limit: int) -> Answer:
