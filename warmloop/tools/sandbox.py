@@ -20,6 +20,7 @@ from anyio.abc import TaskGroup
 from warmloop.conversation.encoding import Json, plain_copy
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.typecheck import check_fields
+from warmloop.tools.threads import in_thread
 from warmloop.tools.tool import Content, ToolError
 
 if TYPE_CHECKING:
@@ -200,7 +201,7 @@ class _Script:
             if self._calls > self._limits.calls:
                 self._stop(f"Stopped at the limit of {self._limits.calls:,} tool calls.")
             elif not self._group.cancel_scope.cancel_called:
-                encoded = await anyio.to_thread.run_sync(_encode, arguments, MAX_ARGUMENT_CHARS, False)
+                encoded = await in_thread(_encode, arguments, MAX_ARGUMENT_CHARS, False)
                 if len(encoded) > MAX_ARGUMENT_CHARS:
                     self._stop(f"Stopped at the limit of {MAX_ARGUMENT_CHARS:,} characters of arguments.")
         if self._group.cancel_scope.cancel_called:

@@ -2,8 +2,6 @@
 
 from functools import partial
 
-import anyio.to_thread
-
 from warmloop.conversation.blocks import text_block
 from warmloop.conversation.encoding import Json, estimate_tokens
 from warmloop.conversation.entries import Answer
@@ -12,6 +10,7 @@ from warmloop.runtime.context.discovery import introductions, is_usable, loaded_
 from warmloop.runtime.run import Run
 from warmloop.telemetry import spans
 from warmloop.tools import lookup
+from warmloop.tools.threads import in_thread
 
 
 async def search(run: Run, call_id: str, arguments: Json) -> None:
@@ -24,7 +23,7 @@ async def _search(run: Run, call_id: str, arguments: Json) -> None:
     session, state, catalog = run.session, run.state, run.session.catalog
     await session.connections.settled()
     find = partial(lookup.find, catalog, run.permissions, arguments, partial(is_usable, session, state))
-    hits, runners_up, missed = await anyio.to_thread.run_sync(find, abandon_on_cancel=True)
+    hits, runners_up, missed = await in_thread(find, abandon_on_cancel=True)
 
     # Nothing is awaited from here until the answer is recorded, so searches made together never load a tool twice.
     new = unseen(state, hits)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import anyio.to_thread
+import anyio
 
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Discovery
@@ -12,6 +12,7 @@ from warmloop.conversation.state import State
 from warmloop.policies.delivery import MOST_DEFERRED_TOOLS
 from warmloop.policies.permissions import Permissions
 from warmloop.runtime.session import Session
+from warmloop.tools.threads import in_thread
 
 _CATALOGS_KEPT = 8
 _ROOM_FOR_MESSAGES = 2_000_000
@@ -52,7 +53,7 @@ async def server_catalog_for(session: Session, permissions: Permissions) -> Serv
     if (catalog := kept.get((session.tools_version, permissions))) is None:
         async with encoding:
             if (catalog := kept.get((session.tools_version, permissions))) is None:
-                catalog = await anyio.to_thread.run_sync(_encode, session, permissions, abandon_on_cancel=True)
+                catalog = await in_thread(_encode, session, permissions, abandon_on_cancel=True)
                 kept[session.tools_version, permissions] = catalog  # encoding may have set tools aside
                 if len(kept) > _CATALOGS_KEPT:
                     del kept[next(iter(kept))]

@@ -14,6 +14,7 @@ from warmloop.telemetry import spans
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.mcp.listing import Listing
 from warmloop.tools.mcp.server import McpServer, ServerError
+from warmloop.tools.threads import in_thread
 from warmloop.tools.tool import Content
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ class Link:
 
     async def _connect(self) -> None:
         # The SDK takes a second to import, which the event loop can't spare.
-        await anyio.to_thread.run_sync(importlib.import_module, "warmloop.tools.mcp.session")
+        await in_thread(importlib.import_module, "warmloop.tools.mcp.session")
         from warmloop.tools.mcp.session import Session
 
         session = Session(self._server, dict(self.identity))

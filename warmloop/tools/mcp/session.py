@@ -26,6 +26,7 @@ from warmloop.tools.mcp.results import ServerResult, to_content
 from warmloop.tools.mcp.secrets import Secrets
 from warmloop.tools.mcp.server import Headers, McpServer, ServerError
 from warmloop.tools.mcp.stdio import stdio_transport
+from warmloop.tools.threads import in_thread
 from warmloop.tools.tool import Content, ToolError
 
 MAX_TOOLS = 20_000
@@ -177,7 +178,7 @@ class Session:
                 ) from None
             except OAuthError as error:
                 raise ToolError(f"MCP server {self._server.name!r}: {self.explain(error)}") from error
-        content = await anyio.to_thread.run_sync(to_content, seen.result)
+        content = await in_thread(to_content, seen.result)
         if content.is_error:
             return ServerResult([b | {"text": self._secrets.hide(b["text"])} for b in content.blocks], is_error=True)
         return content

@@ -18,6 +18,7 @@ from warmloop.tools.catalog import Catalog
 from warmloop.tools.mcp.link import Identity, Link
 from warmloop.tools.mcp.listing import ListedTools, Listing
 from warmloop.tools.mcp.server import McpServer, ServerError
+from warmloop.tools.threads import in_thread
 from warmloop.tools.tool import Content, ToolError, running_call
 
 log = get_logger(__name__)
@@ -45,7 +46,7 @@ class Upstream:
         # With one slot, an old process has gone before its successor starts.
         self._slots = anyio.Semaphore(self.server.max_connections if callable(self.server.headers) else 1)
         self._publishing = anyio.Lock()
-        fresh = trust_cache and await anyio.to_thread.run_sync(self._tools.restore)
+        fresh = trust_cache and await in_thread(self._tools.restore)
         try:
             async with anyio.create_task_group() as self._tasks:
                 task_status.started()
@@ -150,7 +151,7 @@ class Upstream:
 
     async def _publish(self, listing: Listing) -> None:
         async with self._publishing:
-            await anyio.to_thread.run_sync(self._tools.update, listing)
+            await in_thread(self._tools.update, listing)
         self._failures.pop(self.server.name, None)
         self._warned = False
         self._tried.set()
