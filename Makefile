@@ -10,7 +10,7 @@ demo: .venv/.demo
 test: .venv/.dev
 	$(BIN)/pytest
 
-# Needs npm, Postgres and Chromium. See docs/contributing.md.
+# Needs npm, Postgres, PgBouncer and Chromium. See docs/contributing.md.
 integration: .venv/.semantic
 	$(BIN)/pytest -m integration
 

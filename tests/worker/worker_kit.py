@@ -8,7 +8,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
+import time
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -150,6 +151,11 @@ class Process:
         return self.process.returncode
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 class Postgres:
     """A server on loopback. It refuses to run as root, so root runs it as `nobody`."""
 
@@ -161,8 +167,7 @@ class Postgres:
         self.user = "nobody" if os.geteuid() == 0 else None
         if self.user:
             shutil.chown(self.folder, self.user)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = free_port()
         self.databases = 0
         self._control("initdb", "-o", "--username=test --auth=trust --encoding=UTF8 --no-sync")
 
@@ -181,8 +186,29 @@ class Postgres:
     def crash(self):
         self._control("stop", "--mode=immediate")
 
-    def new_database(self):
+    def new_database(self, *options):
         self.databases += 1
         name, server = f"test{self.databases}", ["-h", "127.0.0.1", "-p", str(self.port), "-U", "test"]
-        subprocess.run([Path(self.program).with_name("createdb"), *server, name], check=True)
+        subprocess.run([Path(self.program).with_name("createdb"), *server, *options, name], check=True)
         return f"postgresql://test@127.0.0.1:{self.port}/{name}"
+
+    @contextmanager
+    def behind_pgbouncer(self, url, mode="transaction", size=4):
+        """The same database's URL through a PgBouncer that changes the session as often as it can."""
+        program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+        assert program, "these tests need PgBouncer; .ci/run installs it"
+        name, port = url.rpartition("/")[2], free_port()
+        settings, log = self.folder / f"{port}.ini", self.folder / f"{port}.log"
+        settings.write_text(
+            f"[databases]\n{name} = host=127.0.0.1 port={self.port} user=test\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
+            f"pool_mode = {mode}\ndefault_pool_size = {size}\nserver_round_robin = 1\n"
+        )
+        with log.open("w") as output, subprocess.Popen([program, settings], user=self.user, stderr=output) as pooler:
+            try:
+                while "listening on" not in log.read_text():
+                    assert pooler.poll() is None, log.read_text()
+                    time.sleep(0.02)
+                yield url.replace(f":{self.port}/", f":{port}/")
+            finally:
+                pooler.kill()

@@ -1,9 +1,6 @@
 """`warmloop serve`: a worker as a process. Once it has started, all that it prints is JSON, one record to a line."""
 
-import ctypes
 import logging
-import os
-import platform
 import signal
 from dataclasses import replace
 from typing import Annotated, Any
@@ -15,8 +12,6 @@ from warmloop.cli.options import AgentFlags, build_agent, load
 from warmloop.cli.signals import cancelled_by
 from warmloop.cli.startup import importing
 from warmloop.conversation.errors import ConfigError
-
-_M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 async def serve(
@@ -44,7 +39,6 @@ async def serve(
         max_body_bytes: Refuse larger requests. By default, 8 MiB.
         drain_seconds: How long runs get to end after SIGTERM, before they are left to others. By default, 20.
     """
-    _use_one_heap()
     with importing():
         from warmloop.telemetry.logs import get_logger
         from warmloop.worker.server import serving
@@ -70,12 +64,6 @@ async def serve(
         with cancelled_by(signal.SIGTERM, signal.SIGINT):
             get_logger(__name__).info("Serving.", url=url, token_file=worker.token_file and str(worker.token_file))
             await anyio.sleep_forever()
-
-
-def _use_one_heap() -> None:
-    """With a heap for each thread, glibc keeps what the database's threads free, and memory creeps up."""
-    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _log_as_json() -> None:

@@ -114,11 +114,16 @@ class Conversation:
             for entry in entries:
                 conversation.append(_entry_from_plain(entry))
             for line in later_entries:
-                conversation.append(_entry_from_plain(json.loads(line)))
+                conversation.append(entry_from_json(line))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             position = len(conversation.entries)
             raise ConversationError(f"entry {position} of the conversation is damaged: {_why(error)}") from error
         return conversation
+
+
+def entry_from_json(line: str | bytes) -> Entry:
+    """Read one line of `Conversation.entries_to_json`."""
+    return _entry_from_plain(json.loads(line))
 
 
 def _entry_to_plain(entry: Entry) -> Json:

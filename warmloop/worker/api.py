@@ -11,10 +11,10 @@ from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
 from fastapi.routing import APIRoute
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-from starlette.types import Message, Receive, Scope
+from starlette.types import Scope
 
 from warmloop.conversation.encoding import to_bytes
-from warmloop.worker import conversations, shapes
+from warmloop.worker import conversations, detail, limits, shapes
 from warmloop.worker.access import OPERATOR, Principal, RefusalError
 from warmloop.worker.database import Database, UnavailableError
 from warmloop.worker.runs import Runs, Submission, delete_conversation
@@ -53,27 +53,12 @@ class _GuardedRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def guarded(request: Request) -> Response:
+            limits.check_head(request)
             backend = await _backend(request)
             request.state.warmloop_principal = await backend.identify(request)
-            return await handle(Request(request.scope, _bounded(request, backend.max_body_bytes)))
+            return await handle(Request(request.scope, limits.bounded_body(request, backend.max_body_bytes)))
 
         return guarded
-
-
-def _bounded(request: Request, limit: int) -> Receive:
-    too_large = RefusalError(413, f"the body is over the limit of {limit} bytes")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    size = 0
-
-    async def receive() -> Message:
-        nonlocal size
-        message = await request.receive()
-        if (size := size + len(message.get("body", b""))) > limit:
-            raise too_large
-        return message
-
-    return receive
 
 
 def _problems(causes: dict[int, str]) -> dict[int | str, dict[str, Any]]:
@@ -87,11 +72,12 @@ Name = Annotated[str, Path(alias="id", pattern=f"^{_NAME}$")]
 
 _UNAVAILABLE = _problems({503: "The database or the worker is unavailable"})
 _MISSING = _problems({404: "It doesn't exist, or belongs to another principal"})
+_BAD_HEAD = _problems({414: "The query is too long", 431: "There are too many headers"})
 _BAD_BODY = _problems({400: "The body can't be read", 413: "The body is too large"})
 health = APIRouter()
 guarded = APIRouter(
     route_class=_GuardedRoute,
-    responses=_UNAVAILABLE | _problems({401: "No valid credentials", 422: "The request is not valid"}),
+    responses=_UNAVAILABLE | _BAD_HEAD | _problems({401: "No valid credentials", 422: "The request is not valid"}),
 )
 
 
@@ -106,7 +92,7 @@ async def check_readiness(backend: Running) -> shapes.Health:
     """The database answers, and the worker isn't shutting down."""
     if backend.is_draining:
         raise RefusalError(503, "the worker is shutting down")
-    await backend.database.read(lambda connection: connection.exec_driver_sql("SELECT 1").scalar())
+    await backend.database.check()
     return shapes.Health()
 
 
@@ -190,10 +176,11 @@ async def list_conversations(
     return await backend.database.read(conversations.page, caller, after, limit)
 
 
-@guarded.get("/v1/conversations/{id}", responses=_MISSING)
-async def get_conversation(name: Name, backend: Running, caller: Caller) -> shapes.ConversationDetail:
+@guarded.get("/v1/conversations/{id}", response_model=shapes.ConversationDetail, responses=_MISSING)
+async def get_conversation(name: Name, backend: Running, caller: Caller) -> Response:
     """A conversation's runs, and what was said in it."""
-    return await backend.database.call(lambda: conversations.detail(backend.database, caller, name))
+    conversation = await backend.database.read(conversations.find, caller, name)
+    return StreamingResponse(detail.stream(backend.database, conversation), media_type="application/json")
 
 
 @guarded.delete("/v1/conversations/{id}", status_code=204, responses=_MISSING)
@@ -202,6 +189,7 @@ async def remove_conversation(name: Name, backend: Running, caller: Caller) -> N
     log_id = await backend.database.write(delete_conversation, caller, name)
     with suppress(UnavailableError):  # pruning gets them later
         await backend.runs.engine.forget(await backend.runs.engine.jobs_of(log_id))
+        await backend.database.call(backend.database.erase_deleted)
 
 
 @guarded.get("/metrics", include_in_schema=False)

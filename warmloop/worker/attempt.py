@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 import anyio
-import anyio.to_thread
 import structlog
 from anyio.abc import TaskStatus
 from opentelemetry import context as otel_context
@@ -26,6 +25,7 @@ from warmloop.conversation.log import Conversation
 from warmloop.runtime.agent import Agent, RunOptions
 from warmloop.runtime.tasks import background_tasks
 from warmloop.telemetry.logs import get_logger
+from warmloop.tools.threads import in_thread
 from warmloop.worker import journal
 from warmloop.worker.conversations import stored_log
 from warmloop.worker.database import Database, UnavailableError
@@ -137,7 +137,8 @@ class Attempt:
     async def _converse(self, run: Row) -> Ending:
         if not (stored := await self._persist(lambda: self._database.read(stored_log, run.conversation))):
             raise SupersededError("the conversation has been deleted")
-        self._conversation = await anyio.to_thread.run_sync(Conversation.from_json, *stored)
+        self._conversation = await in_thread(Conversation.from_json, *stored)
+        del stored  # or the log would be held twice for the whole run
         given = json.loads(run.input or "{}")
         chosen = self._shop.run_options(json.loads(run.principal))
         options = await chosen if inspect.isawaitable(chosen) else chosen

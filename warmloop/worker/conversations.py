@@ -7,17 +7,14 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from warmloop.conversation.encoding import Json
-from warmloop.conversation.entries import Prompt, Reply
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.log import Conversation
 from warmloop.worker import schema
 from warmloop.worker.access import Principal, RefusalError
 from warmloop.worker.database import Database
+from warmloop.worker.pages import Page, PagedQuery
 from warmloop.worker.schema import Now, Row, conversations, entries, events, runs
-from warmloop.worker.shapes import ConversationDetail, ConversationPage, ConversationSummary, Message, Run
-
-EVENT_PAGE = 200
+from warmloop.worker.shapes import ConversationPage, ConversationSummary, Run
 
 RUN = sa.select(*(column for column in runs.c if column is not runs.c.input), conversations.c.name).join(
     conversations, conversations.c.id == runs.c.conversation
@@ -28,11 +25,8 @@ _RUN_BY_ID = RUN.where(_OWNED, runs.c.id == sa.bindparam("run"))
 _STATUS = sa.select(*runs.c["status", "last_event"]).where(runs.c.id == sa.bindparam("run"))
 _HEAD = sa.select(conversations.c.head).where(conversations.c.id == sa.bindparam("id"))
 _ENTRIES = sa.select(entries.c.entry).where(entries.c.conversation == sa.bindparam("id")).order_by(entries.c.position)
-_EVENTS = (
-    sa.select(*events.c["number", "name", "data"])
-    .where(events.c.run == sa.bindparam("run"), events.c.number > sa.bindparam("after"))
-    .order_by(events.c.number)
-    .limit(EVENT_PAGE)
+_EVENTS = PagedQuery(
+    sa.select(events.c.name).where(events.c.run == sa.bindparam("run")), events.c.number, events.c.data
 )
 
 
@@ -73,33 +67,14 @@ def page(connection: sa.Connection, principal: Principal, after: str, limit: int
     return ConversationPage(conversations=listed, next=listed[-1].id if len(rows) > limit else None)
 
 
-def detail(database: Database, principal: Principal, name: str) -> ConversationDetail:
-    with database.transaction() as connection:
-        row = connection.execute(CONVERSATION_BY_NAME, {"owner": principal.owner, "name": name}).first()
-        if not (row and (stored := stored_log(connection, row.id))):
-            raise RefusalError(404, "there is no such conversation")
-        own_runs = connection.execute(RUN.where(runs.c.conversation == row.id).order_by(runs.c.position)).all()
-    log = Conversation.from_json(*stored)
-    return ConversationDetail(
-        id=name,
-        created_at=row.created_at,
-        log_id=log.id,
-        usage=log.usage,
-        cost=log.cost,
-        runs=[describe(each._asdict()) for each in own_runs],
-        messages=list(_messages(log)),
-    )
+def find(connection: sa.Connection, principal: Principal, name: str) -> Row:
+    if row := connection.execute(CONVERSATION_BY_NAME, {"owner": principal.owner, "name": name}).first():
+        return row
+    raise RefusalError(404, "there is no such conversation")
 
 
-def _messages(log: Conversation) -> Iterator[Message]:
-    """What the two sides said. The system prompt and the application's background are not the client's to read."""
-    for entry in log.entries:
-        if isinstance(entry, Prompt):
-            yield Message(role="user", content=list(entry.content))
-        elif isinstance(entry, Reply):
-            said: list[Json] = [block for block in entry.blocks if block["type"] == "text"]
-            if said:
-                yield Message(role="assistant", content=said)
+def exists(connection: sa.Connection, log_id: str) -> bool:
+    return connection.scalar(_HEAD, {"id": log_id}) is not None
 
 
 def find_run(connection: sa.Connection, principal: Principal, run_id: str) -> Row:
@@ -113,15 +88,15 @@ def describe(run: Mapping[str, Any]) -> Run:
     return Run.model_validate({**json.loads(run["ending"]), **run, **shown})
 
 
-def events_after(connection: sa.Connection, run_id: str, after: int) -> tuple[Sequence[Row], bool]:
+def events_after(connection: sa.Connection, run_id: str, after: int) -> tuple[Page, bool]:
     """The next events, and whether a stream ends with them."""
-    found = connection.execute(_EVENTS, {"run": run_id, "after": after}).all()
-    if not found:
+    found = _EVENTS.page(connection, {"run": run_id}, after)
+    if not found.rows:
         return found, connection.scalar(_STATUS, {"run": run_id}) is None
-    if found[-1].name == "run_paused":
-        run = connection.execute(_STATUS, {"run": run_id}).first()
-        return found, run == ("approval_required", found[-1].number)
-    return found, found[-1].name == "run_finished"
+    last, _ = found.rows[-1]
+    if last.name == "run_paused":
+        return found, connection.execute(_STATUS, {"run": run_id}).first() == ("approval_required", last.key)
+    return found, last.name == "run_finished"
 
 
 def backlog(connection: sa.Connection) -> Backlog:

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -12,6 +12,7 @@ import psycopg
 import sqlalchemy as sa
 
 from warmloop.conversation.errors import ConfigError, WarmloopError
+from warmloop.worker import postgres
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -19,7 +20,7 @@ T = TypeVar("T")
 DEFAULT_URL = "sqlite:///warmloop.db"
 _CONNECTIONS = 8
 _PATIENCE_SECONDS = 10
-_POSTGRES = {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 10, "keepalives_interval": 3}
+_ERASE_SECONDS = 0.5
 
 
 class UnavailableError(WarmloopError):
@@ -48,7 +49,7 @@ class Database:
     def connect(self) -> Any:
         """A connection of the driver's, for our pool or the engine's."""
         try:
-            return _connect_sqlite(self.file) if self.file else _connect_postgres(self.url)
+            return _connect_sqlite(self.file) if self.file else postgres.connect(self.url)
         except (sqlite3.Error, psycopg.Error) as error:
             raise self._unavailable(error) from error
 
@@ -61,6 +62,8 @@ class Database:
         """A SQLite file is made private, and is this process's alone for as long as the block lasts."""
         try:
             if self.file is None:
+                with self.transaction() as connection:
+                    postgres.require_utf8(connection)
                 yield
                 return
             with closing(_lock(self.file)):
@@ -69,6 +72,12 @@ class Database:
                 yield
         finally:
             self.close()
+
+    def erase_deleted(self) -> None:
+        """Empty SQLite's write-ahead log of rows that were deleted, unless a long read, such as a backup, needs it."""
+        if self.file:
+            with suppress(sqlite3.Error), closing(sqlite3.connect(self.file, timeout=_ERASE_SECONDS)) as connection:
+                connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def close(self) -> None:
         self.pool.dispose()
@@ -89,9 +98,14 @@ class Database:
             raise UnavailableError("the database has no connection free") from error
         except sa.exc.DBAPIError as error:
             is_outage = isinstance(error, sa.exc.OperationalError | sa.exc.InterfaceError | sa.exc.InternalError)
-            if is_outage or error.connection_invalidated or type(error) is sa.exc.DatabaseError:
+            is_denied = isinstance(error.orig, psycopg.errors.InsufficientPrivilege)
+            if is_outage or is_denied or error.connection_invalidated or type(error) is sa.exc.DatabaseError:
                 raise self._unavailable(error.orig) from error
             raise
+
+    async def check(self) -> None:
+        """Raise `UnavailableError` unless the database answers."""
+        await self.read(lambda connection: connection.exec_driver_sql("SELECT 1").scalar())
 
     async def read(self, query: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await self._run(lambda connection: query(connection, *args, **kwargs), self._readers, writes=False)
@@ -138,15 +152,6 @@ def _connect_sqlite(file: Path) -> sqlite3.Connection:
     connection = sqlite3.connect(file, timeout=_PATIENCE_SECONDS, check_same_thread=False, cached_statements=24)
     # A connection drops its cached pages whenever another writes, so 256 KiB of them serve as well as the default 2 MB.
     connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON; PRAGMA cache_size = -256")
-    return connection
-
-
-def _connect_postgres(url: sa.URL) -> psycopg.Connection:
-    _, settings = url.get_dialect()().create_connect_args(url)
-    connection = psycopg.connect(**{**_POSTGRES, **settings})
-    # Or a frozen worker would keep its locks.
-    connection.execute("SET idle_in_transaction_session_timeout = '5s'")
-    connection.commit()
     return connection
 
 

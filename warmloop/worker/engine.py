@@ -14,12 +14,14 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
-import anyio.to_thread
+import anyio.from_thread
 import sqlalchemy as sa
 from dbos import DBOS, DBOSClient, DBOSConfig, DBOSPortableJSONSerializer, EnqueueOptions
 from dbos import error as dbos_errors
 
 from warmloop.conversation.errors import ConfigError
+from warmloop.tools.threads import in_thread
+from warmloop.worker import postgres
 from warmloop.worker.database import Database, UnavailableError
 
 _NAME = "warmloop"
@@ -38,6 +40,8 @@ class Engine:
         self._url = database.url.render_as_string(hide_password=False)
         self.is_taking_jobs = False
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._expects_job = False
+        """One was added here since the last began, so the engine may be about to start it."""
         # Unlike the engine proper, a client raises in an outage instead of waiting for its end.
         self._client = DBOSClient(
             system_database_engine=database.pool,
@@ -53,8 +57,8 @@ class Engine:
         if Engine._launched:
             raise ConfigError("a process can run only one worker at a time")
         _route_logs()
-        await anyio.to_thread.run_sync(self._prepare, concurrency)
-        context = contextvars.copy_context()
+        await in_thread(self._prepare, concurrency)
+        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
 
         @DBOS.workflow(name=_NAME, max_recovery_attempts=None)
         async def job() -> None:
@@ -62,10 +66,12 @@ class Engine:
             assert task
             assert DBOS.workflow_id
             self._tasks.add(task)
+            self._expects_job = False
             task.add_done_callback(self._free_slot)
+            # Outside the workflow's context, where the engine would restrict what tools and hooks may do.
+            attempt = context.copy().run(asyncio.run_coroutine_threadsafe, work(DBOS.workflow_id), loop)
             try:
-                # Outside the workflow's context, where the engine would restrict what tools and hooks may do.
-                await asyncio.create_task(work(DBOS.workflow_id), context=context.copy())
+                await asyncio.wrap_future(attempt)
             except asyncio.CancelledError:
                 # A cancelled job stays in this worker's name until it dies, so one that a tool cancels must end.
                 if task.cancelling() or not self.is_taking_jobs:
@@ -75,7 +81,8 @@ class Engine:
         try:
             DBOS(config=self._config())
             with self._database.reaching():
-                DBOS.launch()
+                # Launched off our event loop, it makes one of its own, with threads that nothing else can take.
+                await in_thread(DBOS.launch)
             self.is_taking_jobs = True
             yield
         finally:
@@ -84,9 +91,20 @@ class Engine:
 
     def _prepare(self, concurrency: int) -> None:
         with self._database.reaching():
-            DBOS.migrate(self._url)
+            if self._database.file:
+                DBOS.migrate(self._url)
+            else:
+                self._migrate_postgres()
             # Registered ahead of the launch, the queue is polled at once and not a second later.
             self._client.register_queue(_NAME, worker_concurrency=concurrency, polling_interval_sec=_POLL_SECONDS)
+
+    def _migrate_postgres(self) -> None:
+        with postgres.migration_lock(self._database.pool):
+            try:
+                anyio.from_thread.run(self._database.check)
+            except UnavailableError as error:
+                raise UnavailableError(f"{error}; a pooler must allow three connections to the server") from error
+            DBOS.migrate(postgres.with_our_settings(self._database.url).render_as_string(hide_password=False))
 
     def _connect_patiently(self) -> Any:
         """Wait out an outage here. The engine's own retries back off to a minute, and would hold up an exit."""
@@ -109,6 +127,7 @@ class Engine:
             "db_engine_kwargs": pooling,
             "sys_db_idle_transaction_timeout_sec": 0,  # our connections come with their own
             "max_executor_threads": 32,
+            "run_migrations": False,
             "use_listen_notify": False,
             "notification_listener_polling_interval_sec": _POLL_SECONDS,
             "log_level": "WARNING",
@@ -117,14 +136,9 @@ class Engine:
     async def stop(self, seconds: float) -> None:
         """Take no more jobs, and wait this long for those under way. Any that are left stay in this worker's name."""
         self.is_taking_jobs = False
-        patience = round(seconds) + _STOP_SECONDS if self._tasks else 0
+        patience = round(seconds) + _STOP_SECONDS if self._tasks or self._expects_job else 0
         with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(
-                partial(DBOS.destroy, destroy_registry=True, workflow_completion_timeout_sec=patience)
-            )
-        for task in self._tasks:
-            task.cancel()
-        self._tasks.clear()
+            await in_thread(partial(DBOS.destroy, destroy_registry=True, workflow_completion_timeout_sec=patience))
 
     def _free_slot(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
@@ -146,6 +160,7 @@ class Engine:
             priority=1 if is_resumed else 2,
         )
         self._client.enqueue_in_transaction(connection, options)
+        self._expects_job = True
         return job
 
     async def owns(self, job: str) -> bool:
@@ -184,5 +199,8 @@ def _route_logs() -> None:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """A job that was deleted while it ran has nowhere to record its end, which is as it should be."""
+    # It looks for our database in the one called `postgres`, which a pooler needn't serve.
+    if record.getMessage().startswith("Could not connect to postgres database to verify"):
+        return False
+    # A job that was deleted while it ran has nowhere to record its end, which is as it should be.
     return not (record.exc_info and isinstance(record.exc_info[1], dbos_errors.DBOSNonExistentWorkflowError))

@@ -23,6 +23,7 @@ async def serving(worker: Worker, host: str, port: int) -> AsyncIterator[str]:
     config = uvicorn.Config(
         worker,
         interface="asgi3",
+        http="h11",  # httptools, which uvicorn prefers if it is installed, takes headers of any size
         lifespan="off",
         ws="none",
         log_config=None,

@@ -22,6 +22,7 @@ from warmloop.worker.attempt import Attempt, Workshop
 from warmloop.worker.database import DEFAULT_URL, Database, UnavailableError
 from warmloop.worker.engine import Engine
 from warmloop.worker.runs import Runs
+from warmloop.worker.threads import ThreadPools, share_one_heap
 from warmloop.worker.upkeep import Upkeep
 from warmloop.worker.watch import Watch
 
@@ -63,6 +64,7 @@ class Worker(anyio.AsyncContextManagerMixin):
         if not 0 <= self.drain_seconds <= 86_400:
             raise ConfigError(f"drain_seconds must be from 0 to 86400, not {self.drain_seconds}")
         self._app = create_app(self._lifespan)
+        self._threads = ThreadPools()
         self._attempts: set[Attempt] = set()
         self._drained = anyio.Event()
 
@@ -76,6 +78,7 @@ class Worker(anyio.AsyncContextManagerMixin):
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        share_one_heap()
         database = Database(self.database)
         engine, watch = Engine(database), Watch(database)
         runs = Runs(engine, self.max_queued)
@@ -87,6 +90,7 @@ class Worker(anyio.AsyncContextManagerMixin):
                 schema.create(connection)
                 upkeep.register(connection)
             await stack.enter_async_context(self.agent)
+            stack.enter_context(self._threads.installed())
             stack.push_async_callback(_say_goodbye, database, upkeep)
             tasks = await stack.enter_async_context(background_tasks())
             tasks.start_soon(upkeep.beat_forever)
@@ -133,7 +137,8 @@ class Worker(anyio.AsyncContextManagerMixin):
             attempt.hand_over()
         self._attempts.add(attempt)
         try:
-            await attempt.make()
+            with self._threads.one_for_this_task():
+                await attempt.make()
         finally:
             self._attempts.remove(attempt)
 

@@ -1,18 +1,24 @@
 """What clients send and get. The OpenAPI description is made from these."""
 
-from dataclasses import fields, is_dataclass
+from collections.abc import Sequence
+from dataclasses import fields, is_dataclass, replace
 from datetime import datetime
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool
 from pydantic.alias_generators import to_snake
 
+from warmloop.conversation.blocks import text_block
 from warmloop.conversation.encoding import Json, to_bytes
-from warmloop.conversation.events import Event
+from warmloop.conversation.events import CallFinished, Event
 from warmloop.conversation.result import Status, ToolCall
 from warmloop.conversation.usage import Usage
 
 RunStatus: TypeAlias = Literal["queued", "running", "failed", "cancelled", Status]
+
+MAX_RESULT_BYTES = 128 * 1024
+"""Of a tool's result in an event. The log has all of it."""
+_TEXT_BLOCK_BYTES = len('{"type":"text","text":""},')
 
 
 def _not_blank(text: str) -> str:
@@ -72,7 +78,7 @@ class NewMessage(_Input):
 
 
 class Approvals(_Input):
-    approvals: Annotated[dict[str, StrictBool | str], Field(min_length=1)]
+    approvals: Annotated[dict[str, StrictBool | str], Field(min_length=1, fail_fast=True)]
 
 
 class Accepted(BaseModel):
@@ -129,7 +135,33 @@ class StoredEvent(NamedTuple):
 
 
 def stored_event(event: Event) -> StoredEvent:
-    return StoredEvent(to_snake(type(event).__name__), as_json(event))
+    data: object = event
+    if isinstance(event, CallFinished):
+        content, is_truncated = _within_limit(event.content)
+        data = _plain(replace(event, content=content)) | {"truncated": is_truncated}
+    return StoredEvent(to_snake(type(event).__name__), as_json(data))
+
+
+def _within_limit(blocks: Sequence[Json]) -> tuple[tuple[Json, ...], bool]:
+    """The blocks that fit in an event, and whether any was cut. Text can be cut, but half an image is of no use."""
+    kept, room, is_truncated = list[Json](), MAX_RESULT_BYTES, False
+    for block in blocks:
+        if block["type"] == "text" and (text := _start(block["text"], room - _TEXT_BLOCK_BYTES)) != block["text"]:
+            return (*kept, text_block(text)) if text else tuple(kept), True
+        if (size := len(to_bytes(block)) + 1) <= room:
+            kept.append(block)
+            room -= size
+        else:
+            is_truncated = True
+    return tuple(kept), is_truncated
+
+
+def _start(text: str, room: int) -> str:
+    """A start of the text that takes at most this many bytes within a JSON string."""
+    text = text[: max(room, 0)]
+    while text and (size := len(to_bytes(text)) - 2) > room:
+        text = text[: len(text) * room // size]
+    return text
 
 
 def as_json(value: object) -> str:

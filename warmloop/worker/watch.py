@@ -8,7 +8,7 @@ from typing import NamedTuple
 import anyio
 import sqlalchemy as sa
 
-from warmloop.worker.conversations import EVENT_PAGE, events_after
+from warmloop.worker.conversations import events_after
 from warmloop.worker.database import Database, UnavailableError
 from warmloop.worker.schema import runs
 
@@ -50,12 +50,12 @@ class Watch:
             while True:
                 bell, is_last = anyio.Event(), self._is_closed
                 with suppress(UnavailableError):
-                    events, is_over = await self._database.read(events_after, run_id, after)
+                    page, is_over = await self._database.read(events_after, run_id, after)
                     is_last |= is_over
-                    if events:
-                        after = events[-1].number
-                        yield "".join(f"id: {number}\nevent: {name}\ndata: {data}\n\n" for number, name, data in events)
-                    if len(events) == EVENT_PAGE:
+                    if page.rows:
+                        after = page.rows[-1][0].key
+                        yield "".join(f"id: {row.key}\nevent: {row.name}\ndata: {data}\n\n" for row, data in page.rows)
+                    if page.is_full:
                         bell.set()
                 if is_last:
                     return
