@@ -57,6 +57,7 @@ class Settings:
         window: The context window, in place of the model's.
         summary: The reply to a request for a summary: a step, or a function from a `Turn` to one.
         aliases: Other names for models, such as `{"claude-prod": "claude-opus-5"}`.
+        inference_geo: The workspace's default for requests that name none. "us" costs a tenth more.
         clock: The time by which cache entries expire.
         host: The address to listen on.
         port: The port to listen on; by default a free one.
@@ -72,6 +73,7 @@ class Settings:
         window: int | None = None,
         summary: Summary = None,
         aliases: Mapping[str, str] | None = None,
+        inference_geo: str | None = None,
         clock: Clock | None = None,
         host: str = "127.0.0.1",
         port: int = 0,
@@ -84,6 +86,7 @@ class Settings:
         self.window = window
         self.summary = summary
         self.aliases = dict(aliases or {})
+        self.inference_geo = inference_geo
         self.clock = clock or Clock()
         self.host = host
         self.port = port

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from warmloop.testing.api.media import Media, read_media
 from warmloop.testing.api.wire import (
     ApiError,
     Json,
@@ -22,9 +23,16 @@ from warmloop.testing.api.wire import (
 )
 
 BLOCK_TOKENS = 3
-IMAGE_TOKENS = 1600
+MAX_CALL_NAME = 200
+THOUGHT = "Let me work out what to do next."
 THINKING = ("thinking", "redacted_thinking")
 CALL_ID = re.compile(r"[a-zA-Z0-9_-]+")
+# The field of each type that holds a call's id, and the pattern that it must match.
+CALL_IDS = {
+    "tool_use": ("id", CALL_ID),
+    "tool_result": ("tool_use_id", CALL_ID),
+    "server_tool_use": ("id", re.compile(r"srvtoolu_[a-zA-Z0-9_]+")),
+}
 SCHEMA_LINE = re.compile(r'^\{"name": ?".*"input_schema":.*\}$', re.MULTILINE)
 
 # Each type's required fields, and the names of its optional ones.
@@ -42,6 +50,7 @@ SHAPES: dict[str, tuple[dict[str, Any], str]] = {
     "tool_reference": ({"tool_name": str}, "cache_control"),
     "tool_search_tool_result": ({"tool_use_id": str, "content": dict}, "cache_control"),
     "compaction": ({}, "cache_control content encrypted_content signature tool_changes"),
+    "fallback": ({"from": dict, "to": dict}, "trigger"),
     "tool_addition": ({"tool": dict}, "cache_control"),
     "tool_removal": ({"tool": dict}, "cache_control"),
 }
@@ -60,6 +69,7 @@ class Block:
     type: str
     data: Json
     tokens: int
+    """Without its media and references, whose cost depends on the rest of the request."""
     exact: int
     """What the cache sees: key order counts in schemas and in a call's input."""
     loose: int
@@ -69,7 +79,7 @@ class Block:
     quoted: tuple[str, ...] = ()
     """The tools whose definitions it holds as text."""
     tool_tokens: int = 0
-    has_image: bool = False
+    media: tuple[Media, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +100,22 @@ def text_of(block: Json) -> str:
     if block["type"] == "tool_result":
         return "\n".join(part["text"] for part in as_blocks(block.get("content")) if part["type"] == "text")
     return str(block["text"]) if block["type"] == "text" else ""
+
+
+def thinking_text(block: Json) -> str:
+    """The thinking that a block stands for, which is billed even where its text is left out."""
+    return str(block["thinking"] or (THOUGHT if block.get("signature", "").startswith("sig_emu") else ""))
+
+
+def after_fallback(content: list[Json]) -> int:
+    """The index just past the last `fallback` block, where the answering model's output starts; 0 without one."""
+    return max((index + 1 for index, block in enumerate(content) if block["type"] == "fallback"), default=0)
+
+
+def resendable(content: list[Json]) -> list[Json]:
+    """A reply without the thinking and calls of any model that declined part of the way through."""
+    start = after_fallback(content)
+    return [block for block in content[:start] if block["type"] not in (*THINKING, "tool_use")] + content[start:]
 
 
 def fingerprints(role: str, data: Json) -> tuple[int, int]:
@@ -118,6 +144,7 @@ def read_block(role: str, data: Any, path: str) -> Block:
     for index, part in enumerate(parts):
         markers = read_marker(part, f"{path}.content.{index}") + markers
     quoted = _quoted_definitions(text_of(data)) if role == "user" else []
+    places = [(data, path), *((part, f"{path}.content.{index}") for index, part in enumerate(parts))]
     return Block(
         role,
         kind,
@@ -128,7 +155,7 @@ def read_block(role: str, data: Any, path: str) -> Block:
         references=tuple(_references(data, parts, path)),
         quoted=tuple(name for name, _ in quoted),
         tool_tokens=sum(tokens for _, tokens in quoted),
-        has_image=any(block["type"] == "image" for block in (data, *parts)),
+        media=tuple(media for place in places for media in read_media(*place)),
     )
 
 
@@ -145,11 +172,20 @@ def _check_block(place: str, data: Any, path: str) -> tuple[int, ...]:
         raise ApiError(f"{path}: text content blocks must be non-empty")
     if kind == "text" and place in ("user", "prefix") and data["text"].isspace():
         raise ApiError(f"{path}: text content blocks must contain non-whitespace text")
-    if kind == "tool_use" and not CALL_ID.fullmatch(data["id"]):
-        raise ApiError(f"{path}.tool_use.id: String should match pattern '^{CALL_ID.pattern}$'")
-    if kind == "tool_use" and not isinstance(data.get("caller", {}), dict):
-        raise ApiError(f"{path}.tool_use.caller: Input should be a valid dictionary")
+    if kind in CALL_IDS:
+        _check_call(data, f"{path}.{kind}", *CALL_IDS[kind])
     return read_marker(data, path)
+
+
+def _check_call(data: Json, path: str, id_field: str, pattern: re.Pattern[str]) -> None:
+    if not pattern.fullmatch(data[id_field]):
+        raise ApiError(f"{path}.{id_field}: String should match pattern '^{pattern.pattern}$'")
+    if data.get("name") == "":
+        raise ApiError(f"{path}.name: String should have at least 1 character")
+    if len(data.get("name", "")) > MAX_CALL_NAME:
+        raise ApiError(f"{path}.name: String should have at most {MAX_CALL_NAME} characters")
+    if not isinstance(data.get("caller", {}), dict):
+        raise ApiError(f"{path}.caller: Input should be a valid dictionary")
 
 
 def _check_result(data: Json, path: str) -> list[Json]:
@@ -204,16 +240,20 @@ def _bare(data: Json) -> Json:
 
 def _measure(data: Json) -> int:
     match data:
-        case {"type": "text", "text": text} | {"type": "thinking", "thinking": text}:
+        case {"type": "text", "text": text}:
             return count_tokens(text)
+        case {"type": "thinking"}:
+            return count_tokens(thinking_text(data))
         case {"type": "image"} | {"type": "document", "source": {"type": "base64" | "url" | "file"}}:
-            return IMAGE_TOKENS
+            return 0  # Counted once the model is known.
         case {"type": "tool_use" | "server_tool_use"}:
             return count_tokens(data["name"]) + count_tokens(data["input"])
         case {"type": "tool_result"}:
             return sum(map(_measure, as_blocks(data.get("content"))))
         case {"type": "tool_reference" | "tool_search_tool_result"}:
             return 0  # Counted once the definitions are known.
+        case {"type": "fallback"}:
+            return 0  # Never rendered.
         case {"type": "compaction"}:
             return count_tokens(data.get("content") or "")
     return count_tokens(_bare(data))

@@ -103,7 +103,10 @@ def _keys(prompt: Prompt) -> list[int]:
     sections = (
         (blocks[:tools], digest(prompt.model.name, bool(prompt.tools.deferred))),
         (blocks[tools:prefix], digest(prompt.body.get("speed") or "standard")),
-        (blocks[prefix:], digest(prompt.settings, any(block.has_image for block in blocks))),
+        (
+            blocks[prefix:],
+            digest(prompt.settings, any(media.type == "image" for block in blocks for media in block.media)),
+        ),
     )
     key, keys = 0, []
     for section, salt in sections:

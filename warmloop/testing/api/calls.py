@@ -26,11 +26,15 @@ def _check_results(prompt: Prompt) -> None:
     previous = "user"
     for block in prompt.history:
         if block.type == "tool_result":
-            if waiting.pop(block.data["tool_use_id"], None) is None:
+            if (call := waiting.pop(block.data["tool_use_id"], None)) is None:
                 raise ApiError(
                     f"{prompt.locate(block)}: unexpected `tool_use_id` found in `tool_result` blocks: "
                     f"{block.data['tool_use_id']}. Each `tool_result` block must have a corresponding "
                     "`tool_use` block in the previous message."
+                )
+            if block.data.get("toolset_name") != (toolset := call.data.get("toolset_name")):
+                raise ApiError(
+                    f"{prompt.locate(block)}.toolset_name: must be that of its `tool_use` block, {toolset!r}"
                 )
         elif waiting and not block.role == previous == "assistant":
             break

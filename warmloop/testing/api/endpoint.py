@@ -8,13 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
-from warmloop.testing.api.blocks import THINKING
+from warmloop.testing.api.billing import price
+from warmloop.testing.api.blocks import THINKING, resendable
 from warmloop.testing.api.cache import Bill, Entry, breakpoints
 from warmloop.testing.api.health import Diagnostics, Outline
 from warmloop.testing.api.models import find_model
 from warmloop.testing.api.prompt import Prompt, Reader
 from warmloop.testing.api.response import Response, asks_for_summary
-from warmloop.testing.api.rules import BINDING_BETA, check_body, check_prompt
+from warmloop.testing.api.rules import BINDING_BETA, check_body, check_prompt, check_window
 from warmloop.testing.api.stream import from_events
 from warmloop.testing.api.thinking import SignatureError, Signatures
 from warmloop.testing.api.wire import ApiError, Json, StagedError, digest
@@ -67,7 +68,7 @@ class Endpoint:
         real_name = self._settings.aliases.get(name, name)
         sent = self._reader.read(request.body, find_model(real_name))
         request.body = sent.body
-        seen = self._admit(sent, route, betas, faults)
+        seen = self._admit(sent, route, betas, version, faults)
         if route.counting:
             return Answer(route.count(seen.tokens))
 
@@ -75,12 +76,12 @@ class Endpoint:
         request.conversation, request.is_summary = visit.thread.name, asks_for_summary(sent)
         request.tool_tokens = sum(block.tool_tokens for block in seen.context)
         seen, dropped = self._drop_stale_thinking(request, sent, seen, faults)
-        window = self._settings.window or seen.model.window
-        if seen.tokens > window:
-            raise ApiError(f"prompt is too long: {seen.tokens} tokens > {window} maximum")
+        check_window(seen, self._settings.window or seen.model.window)
 
         outline = self._compare(request, sent, visit)
-        response = self._write(sent, seen, visit, Bill(self._cache(request, faults), request.time))
+        bill = Bill(self._cache(request, faults), request.time)
+        response = self._response(sent, seen, visit, bill, self._service(seen, real_name))
+        response.write(silent_after_results=Fault.EMPTY_AFTER_RESULTS_AND_TEXT in faults)
         answer = self._settle(request, response, visit, outline)
         message = answer.message
         if not answer.recorded:
@@ -94,12 +95,12 @@ class Endpoint:
             message["diagnostics"] = self._diagnostics.report(sent.body["diagnostics"], message["id"], outline)
         return answer
 
-    def _admit(self, sent: Prompt, route: Route, betas: frozenset[str], faults: set[Fault]) -> Prompt:
+    def _admit(self, sent: Prompt, route: Route, betas: frozenset[str], version: str, faults: set[Fault]) -> Prompt:
         """The prompt as the model sees it, unless the gateway, the platform or the API refuses it."""
 
         def check(prompt: Prompt, betas: frozenset[str]) -> Prompt:
             route.check(prompt, betas)
-            check_prompt(prompt, betas, self._issued)
+            check_prompt(prompt, betas, version, self._issued)
             breakpoints(prompt)
             return prompt
 
@@ -110,7 +111,7 @@ class Endpoint:
             return check(seen, frozenset() if Fault.DROP_BETAS in faults else betas)
         except ApiError as error:
             check(sent, betas)  # Only if this passes is the gateway to blame.
-            raise StagedError(error.message, error.status, code=error.code) from None
+            raise StagedError(error.message, error.status, details=error.details) from None
 
     def _drop_stale_thinking(
         self, request: Request, sent: Prompt, seen: Prompt, faults: set[Fault]
@@ -141,7 +142,17 @@ class Endpoint:
         session = request.headers.get(SESSION_HEADER)
         return self._caches[(digest(session) if session else next(self._rotation)) % BACKENDS]
 
-    def _write(self, sent: Prompt, seen: Prompt, visit: Visit, bill: Bill) -> Response:
+    def _service(self, prompt: Prompt, model_name: str) -> Json:
+        """The fields of usage that say how a request was served. Foundry's `-fast` models need no `speed`."""
+        service = {"service_tier": "standard"}
+        if speed := "fast" if model_name.endswith("-fast") else prompt.body.get("speed"):
+            service["speed"] = speed if prompt.model.has_fast_mode else "standard"
+        geo = prompt.body.get("inference_geo") or self._settings.inference_geo
+        if geo and prompt.model.version >= 4.6:
+            service["inference_geo"] = geo
+        return service
+
+    def _response(self, sent: Prompt, seen: Prompt, visit: Visit, bill: Bill, service: Json) -> Response:
         def new_id(kind: str) -> str:
             # The history is part of it, so that no id repeats when another emulator takes over.
             return f"{kind}_emu{digest(visit.key, len(sent.history), next(self._ids)):016x}"
@@ -152,9 +163,7 @@ class Endpoint:
         settings = self._settings
         thinks = settings.thinking and sent.body.get("thinking", {}).get("type") != "disabled"
         player = Player(settings.script, settings.edition, visit, new_id)
-        response = Response(seen, player, bill, new_id, think if thinks else None, settings.summary)
-        response.write()
-        return response
+        return Response(seen, player, bill, new_id, think if thinks else None, settings.summary, service)
 
     def _settle(self, request: Request, response: Response, visit: Visit, outline: Outline) -> Answer:
         """Move the conversation on, and put the response on the record."""
@@ -166,7 +175,8 @@ class Endpoint:
             self._places.summarised(visit.thread, summary)
         visit.thread.attempts[visit.key, request.is_summary] += response.played or request.is_summary
         if response.played:
-            kept = not sample.failure and self._places.expect(visit, message["content"], player.place, outline)
+            resent = resendable(message["content"])
+            kept = not sample.failure and self._places.expect(visit, resent, player.place, outline)
             if not kept or message.get("stop_reason") not in KEPT_STOPS:
                 player.spend()
         elif response.stop_reason == "compaction":
@@ -174,5 +184,5 @@ class Endpoint:
         if sample.failure and isinstance(sample.failure.how, int):
             raise sample.failure.as_error()
         request.usage, request.response = response.usage, message
-        request.cost = sum(map(response.prompt.model.cost, response.iterations))
+        request.cost = price(response.prompt.model, response.iterations, request.usage, message)
         return Answer(message, response.bill.publish, sample.latency, sample.cut, sample.failure, recorded)

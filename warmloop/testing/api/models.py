@@ -1,5 +1,6 @@
 """What each model costs and accepts. A name that is not here gets a 404, as from the API."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -45,8 +46,23 @@ class Model:
     def always_thinks(self) -> bool:
         return self.family in ("fable", "mythos") or (self.version >= 5.5 and self.family != "haiku")
 
+    @property
+    def max_images(self) -> int:
+        return 600 if self.window > 200_000 else 100
+
+    @property
+    def efforts(self) -> tuple[str, ...]:
+        """The values of `output_config.effort` that it takes."""
+        if self.version < 4.6:
+            return ("low", "medium", "high") if self.name == "claude-opus-4-5" else ()
+        return ("low", "medium", "high", "max", *(("xhigh",) if self.version >= 4.7 else ()))
+
+    @property
+    def has_fast_mode(self) -> bool:
+        return self.version >= {"opus": 4.8, "fable": 5.2, "mythos": 5.2}.get(self.family, math.inf)
+
     def cost(self, usage: Json) -> float:
-        """The price of one sampling iteration."""
+        """The list price of one sampling iteration."""
         written = usage["cache_creation"]
         plain, read = usage["input_tokens"], usage["cache_read_input_tokens"]
         short, long = written["ephemeral_5m_input_tokens"], written["ephemeral_1h_input_tokens"]
@@ -84,12 +100,12 @@ MODELS = {
     )
 }
 
-# Dated ids, and the spellings of Bedrock (us.anthropic.NAME-DATE-v1:0) and Vertex (NAME@DATE).
-SPELLING = re.compile(r"(?:[a-z]+\.)*(claude-.+?)(?:-0)?(?:[-@]\d{8})?(?:-v\d(?::\d)?)?")
+# Dated ids, and the spellings of Bedrock (us.anthropic.NAME-DATE-v1:0), Vertex (NAME@DATE) and Foundry (NAME-fast).
+SPELLING = re.compile(r"(?:[a-z]+\.)*(claude-.+?)(?:-0)?(?:[-@]\d{8})?(?:-v\d(?::\d)?)?(-fast)?")
 
 
 def find_model(name: str) -> Model:
     spelled = SPELLING.fullmatch(name)
-    if not spelled or spelled[1] not in MODELS:
+    if not spelled or spelled[1] not in MODELS or (spelled[2] and not MODELS[spelled[1]].has_fast_mode):
         raise ApiError(f"model: {name}", 404)
     return MODELS[spelled[1]]

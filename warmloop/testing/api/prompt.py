@@ -10,6 +10,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from warmloop.testing.api.blocks import THINKING, Block, Message, as_blocks, read_block, read_message
+from warmloop.testing.api.media import Media
 from warmloop.testing.api.models import Model
 from warmloop.testing.api.toolset import Toolset, read_tool, read_toolset
 from warmloop.testing.api.wire import ApiError, Json
@@ -33,7 +34,13 @@ class Prompt:
     def history(self) -> list[Block]:
         """The blocks of all messages."""
         blocks = (block for message in self.messages for block in message.blocks)
-        return [self._expand(block) if block.references else block for block in blocks]
+        return [self._expand(block) if block.references or block.media else block for block in blocks]
+
+    @cached_property
+    def media(self) -> dict[str, Media]:
+        """Every image and document, by its path."""
+        placed = ((index, block) for index, message in enumerate(self.messages) for block in message.blocks)
+        return {f"messages.{index}.{media.path}": media for index, block in placed for media in block.media}
 
     def definition(self, name: str) -> Block | None:
         return self.tools.by_name.get(name) or self._inline.get(name)
@@ -109,6 +116,9 @@ class Prompt:
         return f"tools.{list(self.tools.by_name.values()).index(block)}"
 
     def _expand(self, block: Block) -> Block:
+        """The block with the cost of its media, or of the definitions that it refers to."""
+        if block.media:
+            return replace(block, tokens=block.tokens + sum(media.tokens(self.model) for media in block.media))
         definitions = list(filter(None, map(self.definition, block.references)))
         tokens = sum(definition.tokens for definition in definitions)
         return replace(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from warmloop.testing.api.blocks import as_blocks, text_of
+from warmloop.testing.api.blocks import after_fallback, as_blocks, resendable, text_of, thinking_text
 from warmloop.testing.api.cache import SHORT, Bill, breakpoints
 from warmloop.testing.api.calls import open_server_calls
 from warmloop.testing.api.prompt import Prompt
@@ -16,6 +16,7 @@ from warmloop.testing.script.steps import Say, Step
 from warmloop.testing.script.turn import Turn
 
 MAX_ITERATIONS = 10
+COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens")
 SUMMARY_REQUEST = re.compile(r"<summary>\s*</summary>")
 SUMMARY_FILLER = "The user's requests so far were carried out with the tools, and their results were noted. "
 
@@ -27,6 +28,12 @@ def asks_for_summary(prompt: Prompt) -> bool:
     return bool(texts and SUMMARY_REQUEST.search(texts[-1]))
 
 
+def _whole_iteration(given: Json) -> Json:
+    """A script's entry of `usage.iterations`, with zeros for the counts that it leaves out."""
+    written = {"ephemeral_5m_input_tokens": given.get("cache_creation_input_tokens", 0), "ephemeral_1h_input_tokens": 0}
+    return {"type": "advisor_message", **dict.fromkeys(COUNTS, 0), "cache_creation": written} | given
+
+
 @dataclass
 class Response:
     prompt: Prompt
@@ -36,6 +43,8 @@ class Response:
     think: Callable[[list[Json], list[Json]], Json] | None
     """Signs a thinking block between what is written and what is coming, if the model thinks."""
     summary: Summary
+    service: Json
+    """The fields of usage that say how the request was served, such as `speed`."""
 
     content: list[Json] = field(default_factory=list)
     iterations: list[Json] = field(default_factory=list)
@@ -44,12 +53,15 @@ class Response:
     played: bool = False
     """Whether a step of the script was played."""
 
-    def write(self) -> None:
+    def write(self, *, silent_after_results: bool) -> None:
+        """Produce the content. With `silent_after_results`, there is none if user text follows tool results."""
         limit = self.prompt.body["max_tokens"]
         if limit <= 1:
             self._add(self.prompt, Sample([{"type": "text", "text": "I"}][:limit], "max_tokens"), think=False)
         elif asks_for_summary(self.prompt):
             self._add(self.prompt, self._summarise(self.prompt))
+        elif silent_after_results and {b.type for b in self.prompt.tail if b.role == "user"} >= {"tool_result", "text"}:
+            self._add(self.prompt, Sample([]))
         else:
             self._run_searches([block.data for block in open_server_calls(self.prompt)])
             self._loop()
@@ -73,18 +85,22 @@ class Response:
 
     @property
     def stop_reason(self) -> str:
-        calls = any(block["type"] == "tool_use" for block in self.last.content)
+        calls = any(block["type"] == "tool_use" for block in resendable(self.last.content))
         return self.last.stop_reason or ("tool_use" if calls else "end_turn")
 
     @property
     def usage(self) -> Json:
-        """The top-level counts add up the iterations, and leave compaction out."""
-        counted = [usage for usage in self.iterations if usage["type"] == "message"]
-        names = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens")
-        usage: Json = {name: sum(each[name] for each in counted) for name in names}
+        """The top-level counts add up the iterations, and leave out compaction and other models."""
+        counted = [usage for usage in self.iterations if usage["type"] == "message" and "model" not in usage]
+        usage: Json = {name: sum(each[name] for each in counted) for name in COUNTS}
         buckets = self.iterations[0]["cache_creation"]
         usage["cache_creation"] = {name: sum(each["cache_creation"][name] for each in counted) for name in buckets}
-        return usage | {"service_tier": "standard"} | ({"iterations": self.iterations} if self._edit else {})
+        searches = sum((b["type"], b.get("name")) == ("server_tool_use", "web_search") for b in self.content)
+        if searches:
+            usage["server_tool_use"] = {"web_search_requests": searches, "web_fetch_requests": 0}
+        if self._edit or len(counted) < len(self.iterations):
+            usage["iterations"] = self.iterations
+        return usage | self.service
 
     @property
     def _edit(self) -> Json | None:
@@ -140,8 +156,10 @@ class Response:
             marked = {i: block.markers[-1] for i, block in enumerate(prompt.context) if block.markers}
             searched = bool(points) and self.content[-1]["type"] == "tool_search_tool_result"
             points = marked | ({len(prompt.context) - 1: SHORT} if searched else {})
-        if think and self.think and sample.content and sample.content[0]["type"] != "thinking":
-            sample.content.insert(0, self.think(self.content, sample.content))
+        start = after_fallback(sample.content)
+        if think and self.think and (coming := sample.content[start:]) and coming[0]["type"] != "thinking":
+            sample.content.insert(start, self.think(resendable(self.content + sample.content[:start]), coming))
+        self.iterations += map(_whole_iteration, sample.iterations)
         output = self._fit(sample) if kind == "message" else count_tokens(self.summaries[-1])
         self.iterations.append({"type": kind, **self.bill.charge(prompt, points), "output_tokens": output})
         self.content += sample.content
@@ -152,7 +170,8 @@ class Response:
         limit: int = self.prompt.body["max_tokens"]
         used = 0
         for index, block in enumerate(sample.content):
-            size = count_tokens(block.get("text") or block.get("thinking") or block.get("input") or "") or 1
+            written = thinking_text(block) if block["type"] == "thinking" else block.get("text") or block.get("input")
+            size = count_tokens(written or "") or 1
             if used + size > limit:
                 sample.content[index + 1 :] = []
                 sample.stop_reason, sample.cut = "max_tokens", block["type"] == "tool_use"

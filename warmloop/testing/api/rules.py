@@ -1,14 +1,15 @@
 """What the API refuses in a request as a whole: its parameters, and the order of its messages."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
-from warmloop.testing.api.blocks import Block
+from warmloop.testing.api.blocks import Block, Message, resendable
 from warmloop.testing.api.calls import check_calls
 from warmloop.testing.api.metaschema import is_schema
 from warmloop.testing.api.prompt import Prompt
 from warmloop.testing.api.toolset import check_strict
-from warmloop.testing.api.wire import ApiError, Json, check_fields, extra_input, unknown_tag
+from warmloop.testing.api.wire import LATEST_VERSION, ApiError, Json, check_fields, extra_input, unknown_tag
 
 SAMPLING = ("temperature", "top_p", "top_k")
 FIELDS: dict[str, Any] = {
@@ -23,6 +24,7 @@ FIELDS: dict[str, Any] = {
 }
 NOT_EMULATED = ("thread", "compaction", "resumption")
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
+INTERLEAVED_BETA = "interleaved-thinking-2025-05-14"
 TOOL_CHANGE_BETAS = {"mid-conversation-tool-changes-2026-07-01", "inline-tools-2026-09-15"}
 SYSTEM_FIELD_BETAS = {
     "clear_at": "mid-conversation-system-clear-at-2026-08-21",
@@ -38,7 +40,7 @@ EDIT_BETAS = {
 def check_body(body: Any, version: str, *, counting: bool) -> None:
     """The checks that come before a body can be read as a prompt."""
     required = {"model": str, "messages": list} | ({} if counting else {"max_tokens": int})
-    older = dict.fromkeys(SAMPLING, int | float) if version < "2026-10-21" else {}
+    older = dict.fromkeys(SAMPLING, int | float) if version < LATEST_VERSION else {}
     check_fields(body, "", required, FIELDS | older | dict.fromkeys(NOT_EMULATED, object))
     for name in NOT_EMULATED:
         if body.get(name):
@@ -47,17 +49,32 @@ def check_body(body: Any, version: str, *, counting: bool) -> None:
         raise ApiError("messages: at least one message is required, and at most 100000")
 
 
-def check_prompt(prompt: Prompt, betas: Collection[str], issued: Collection[tuple[str, str]]) -> None:
-    """`issued` holds the (block type, field) pairs that this emulator has sent, and so takes back."""
+def check_prompt(prompt: Prompt, betas: Collection[str], version: str, issued: Collection[tuple[str, str]]) -> None:
+    """Reject an invalid request. `issued` holds the (block type, field) pairs that this emulator has sent."""
     _check_output(prompt)
+    _check_model_options(prompt)
     _check_tool_choice(prompt)
     _check_thinking(prompt, betas)
     _check_edits(prompt, betas)
     _check_messages(prompt, betas, issued)
+    if version >= LATEST_VERSION:
+        _check_citations(prompt)
     check_calls(prompt)
     uses_search = prompt.tools.deferred or prompt.tools.server_search
     if prompt.model.version < 4.5 and uses_search:
         raise ApiError(f"'{prompt.model.name}' does not support tool search or defer_loading.")
+
+
+def check_window(prompt: Prompt, window: int) -> None:
+    """Reject a prompt that doesn't fit. Before 4.5, `max_tokens` has to fit too."""
+    tokens, limit = prompt.tokens, prompt.body["max_tokens"]
+    if tokens > window:
+        raise ApiError(f"prompt is too long: {tokens} tokens > {window} maximum")
+    if prompt.model.version < 4.5 and tokens + limit > window:
+        raise ApiError(
+            f"input length and `max_tokens` exceed context limit: {tokens} + {limit} > {window}, "
+            "decrease input length or `max_tokens` and try again"
+        )
 
 
 def _check_output(prompt: Prompt) -> None:
@@ -82,6 +99,22 @@ def _check_output(prompt: Prompt) -> None:
             raise ApiError(f"max_tokens: 0 cannot be used with {name}")
 
 
+def _check_model_options(prompt: Prompt) -> None:
+    body, model = prompt.body, prompt.model
+    effort = body.get("output_config", {}).get("effort")
+    if effort is not None and not model.efforts:
+        raise ApiError("This model does not support the effort parameter.")
+    if effort is not None and effort not in model.efforts:
+        levels = ", ".join(sorted(model.efforts))
+        raise ApiError(f"This model does not support effort level '{effort}'. Supported levels: {levels}.")
+    if body.get("speed") not in (None, "standard", "fast"):
+        raise ApiError("speed: Input should be 'standard' or 'fast'")
+    if body.get("inference_geo") not in (None, "global", "us"):
+        raise ApiError("inference_geo: Input should be 'global' or 'us'")
+    if body.get("inference_geo") and model.version < 4.6:
+        raise ApiError(f"'{model.name}' does not support inference_geo.")
+
+
 def _check_tool_choice(prompt: Prompt) -> None:
     choice = prompt.settings["tool_choice"]
     if choice["type"] not in ("auto", "none", "any", "tool"):
@@ -101,6 +134,7 @@ def _check_thinking(prompt: Prompt, betas: Collection[str]) -> None:
         "enabled": model.version < 4.7,
         "adaptive": model.version > 4.5,
         "disabled": not model.always_thinks,
+        "between_tools": model.family == "sonnet" and model.always_thinks,
     }
     if not accepted.get(str(kind)):
         raise ApiError(f'"thinking.type.{kind}" is not supported for this model.')
@@ -110,6 +144,8 @@ def _check_thinking(prompt: Prompt, betas: Collection[str]) -> None:
         check_fields(thinking, "thinking.enabled", {"budget_tokens": int}, None)
         if thinking["budget_tokens"] < 1024:
             raise ApiError("thinking.enabled.budget_tokens: Input should be greater than or equal to 1024")
+        if thinking["budget_tokens"] >= prompt.body.get("max_tokens", math.inf) and INTERLEAVED_BETA not in betas:
+            raise ApiError("`max_tokens` must be greater than `thinking.budget_tokens`.")
 
 
 def _check_edits(prompt: Prompt, betas: Collection[str]) -> None:
@@ -143,12 +179,28 @@ def _check_messages(prompt: Prompt, betas: Collection[str], issued: Collection[t
                 f"messages.{index}: all messages must have non-empty content except for the optional final "
                 "assistant message"
             )
+        elif message.role == "assistant" and message.blocks:
+            _check_reply(message, f"messages.{index}")
     if prompt.messages[last].role == "assistant" and prompt.model.version >= 4.6:
         final = prompt.messages[last].blocks
         if not final or not (_is_server_block(final[-1]) or final[-1].type == "compaction"):
             raise ApiError(
                 "This model does not support assistant message prefill. The conversation must end with a user message."
             )
+
+
+def _check_reply(message: Message, path: str) -> None:
+    content = [block.data for block in message.blocks]
+    if len(resendable(content)) < len(content):
+        raise ApiError(f"{path}: thinking and `tool_use` blocks before the last `fallback` block must be left out")
+
+
+def _check_citations(prompt: Prompt) -> None:
+    for block in prompt.history:
+        if (block.role, block.type) == ("user", "text") and block.data.get("citations"):
+            raise ApiError(f"{prompt.locate(block)}.text.citations: citations are not allowed in a user message")
+        if (block.role, block.type) == ("assistant", "document"):
+            raise ApiError(f"{prompt.locate(block)}: `document` blocks are not allowed in an assistant message")
 
 
 def _is_server_block(block: Block) -> bool:

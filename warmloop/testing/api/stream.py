@@ -10,6 +10,7 @@ from warmloop.testing.api.wire import Json
 
 CHUNK = 24
 MAX_CHUNKS = 40
+OPENING_USAGE = ("cache_creation", "service_tier", "speed", "inference_geo")
 CLOSING_FIELDS = ("stop_reason", "stop_sequence", "stop_details", "container")
 
 
@@ -18,7 +19,7 @@ def to_events(message: Json, *, cut: bool = False) -> list[Json]:
     closing = {name: message[name] for name in CLOSING_FIELDS if name in message}
     edits = {name: message[name] for name in ("context_management",) if name in message}
     opening: Json = {name: value for name, value in message.items() if name not in edits}
-    usage = {name: value for name, value in message["usage"].items() if name != "iterations"}
+    usage = {name: value for name, value in message["usage"].items() if name not in ("iterations", "server_tool_use")}
     if usage.get("output_tokens"):
         usage["output_tokens"] = 1
     opening |= {**dict.fromkeys(closing), "content": [], "usage": usage}
@@ -28,7 +29,7 @@ def to_events(message: Json, *, cut: bool = False) -> list[Json]:
         events.append({"type": "content_block_start", "index": index, "content_block": start})
         events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
         events.append({"type": "content_block_stop", "index": index})
-    usage = {k: v for k, v in message["usage"].items() if k not in ("cache_creation", "service_tier")}
+    usage = {k: v for k, v in message["usage"].items() if k not in OPENING_USAGE}
     return [*events, {"type": "message_delta", "delta": closing, "usage": usage, **edits}, {"type": "message_stop"}]
 
 

@@ -6,11 +6,12 @@ A signature that another emulator or the real API issued can't be checked, and p
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from warmloop.testing.api.blocks import THINKING, Block
+from warmloop.testing.api.blocks import THINKING, THOUGHT, Block
 from warmloop.testing.api.prompt import Prompt
 from warmloop.testing.api.wire import ApiError, Json
 
-THOUGHT = "Let me work out what to do next."
+# A real signature holds the thinking, encrypted and in base64.
+SIGNATURE_LENGTH = len(THOUGHT) * 4 // 3
 
 
 class SignatureError(ApiError):
@@ -27,13 +28,18 @@ class Binding:
 class Signatures:
     def __init__(self) -> None:
         self._bindings: dict[str, Binding] = {}
+        self._texts: dict[str, str] = {}
         self._thought_before: dict[str, str] = {}
 
-    def think(self, prompt: Prompt, signature: str, content: list[Json]) -> Json:
-        """A signed block to put in front of `content`."""
+    def think(self, prompt: Prompt, block_id: str, content: list[Json]) -> Json:
+        """A signed block to put in front of `content`. From 4.7 on, it has text only if `display` asks for it."""
+        signature = block_id.ljust(SIGNATURE_LENGTH, "A")
+        display = prompt.body.get("thinking", {}).get("display")
+        is_omitted = display == "omitted" if display else prompt.model.version >= 4.7
+        self._texts[signature] = "" if is_omitted else THOUGHT
         *_, (_, self._bindings[signature]) = _bindings(prompt)
         self._thought_before |= {block["id"]: signature for block in content if block["type"] == "tool_use"}
-        return {"type": "thinking", "thinking": THOUGHT, "signature": signature}
+        return {"type": "thinking", "thinking": self._texts[signature], "signature": signature}
 
     def check(self, prompt: Prompt) -> list[Block]:
         """Refuse stale thinking, or return it if the request asks for it to be dropped."""
@@ -45,7 +51,7 @@ class Signatures:
             issued = self._bindings.get(block.data.get("signature", "")) if block else None
             if block is None or issued is None or issued.model != found.model:
                 continue  # Another model's thinking is dropped without an error.
-            if block.data["thinking"] != THOUGHT:
+            if block.data["thinking"] != self._texts[block.data["signature"]]:
                 raise SignatureError(
                     f"{prompt.locate(block)}: `thinking` or `redacted_thinking` blocks in the latest "
                     "assistant message cannot be modified."

@@ -9,6 +9,7 @@ from pydantic_core import to_json
 Json = dict[str, Any]
 
 BYTES_PER_TOKEN = 2.5
+LATEST_VERSION = "2026-10-21"
 ERROR_TYPES = {
     401: "authentication_error",
     402: "billing_error",
@@ -37,16 +38,18 @@ def digest(*values: Any) -> int:
 class ApiError(Exception):
     """An answer other than 200."""
 
-    def __init__(self, message: str, status: int = 400, *, code: str | None = None) -> None:
+    def __init__(
+        self, message: str, status: int = 400, *, code: str | None = None, details: Json | None = None
+    ) -> None:
         super().__init__(message)
         self.message = message
         self.status = status
-        self.code = code
+        self.details = ({"error_code": code} if code else {}) | (details or {})
         self.headers: dict[str, str] = {}
 
     def body(self) -> Json:
         kind = ERROR_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
-        details = {"details": {"error_code": self.code}} if self.code else {}
+        details = {"details": self.details} if self.details else {}
         return {"type": "error", "error": {"type": kind, "message": self.message, **details}}
 
 

@@ -38,6 +38,16 @@ class Fault(StrEnum):
     LATE_REJECT = auto()
     """Deferral passes, and the first `tool_reference` gets `Invalid request Error`."""
 
+    # Content is rejected, with the path of each offending block.
+    DEAD_URLS = auto()
+    """No image or document can be downloaded: `media_download_failed`."""
+    REJECT_CORRUPT_IMAGES = auto()
+    """Placeholder data no longer passes for an image: `media_processing_failed`."""
+
+    # The model misbehaves.
+    EMPTY_AFTER_RESULTS_AND_TEXT = auto()
+    """Text straight after tool results gets an empty `end_turn`, and plays no step."""
+
     # The request is changed on its way.
     SILENT_STRIP = auto()
     """Deferred tools are all put in the prompt, and references do nothing."""

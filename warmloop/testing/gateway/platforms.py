@@ -9,6 +9,7 @@ from zlib import crc32
 
 from pydantic_core import from_json, to_json
 
+from warmloop.testing.api.media import check_images
 from warmloop.testing.api.prompt import Prompt
 from warmloop.testing.api.wire import ApiError, Json, check_fields, extra_input
 from warmloop.testing.gateway import features
@@ -28,6 +29,7 @@ ROUTES: dict[Platform, str] = {
 MEGABYTES = {"anthropic": 128, "foundry": 32, "aws": 32, "mantle": 20, "bedrock": 20, "vertex": 30}
 # Run by the cloud provider rather than by Anthropic.
 PARTNERS = ("mantle", "bedrock", "vertex")
+BEDROCK = ("mantle", "bedrock")
 FIRST_PARTY_BETAS = {"advanced-tool-use-2025-11-20", "inline-tools-2026-09-15", "message-threads-2026-08-12"}
 BEDROCK_SEARCH_BETA = "tool-search-tool-2025-10-19"
 
@@ -83,6 +85,7 @@ class Route:
             objections += [features.server_search(prompt), features.deferral(prompt)]
         for message in filter(None, objections):
             raise ApiError(message)
+        check_images(prompt.media, prompt.model, 2**20 * (5 if self.platform in BEDROCK else 10))
 
     def count(self, tokens: int) -> Json:
         return {"inputTokens" if self.platform == "bedrock" else "input_tokens": tokens}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from warmloop.testing.api.blocks import as_blocks
+from warmloop.testing.api.media import Media
 from warmloop.testing.api.prompt import Prompt
 from warmloop.testing.api.toolset import SEARCH_TOOLS
 from warmloop.testing.api.wire import ApiError, Json, StagedError
@@ -49,6 +50,19 @@ REJECTIONS: dict[Fault, Callable[[Prompt], str | None]] = {
     Fault.REJECT_CACHE_MARKERS: features.markers,
     Fault.REJECT_LONG_TTL: lambda prompt: features.markers(prompt, long=True),
 }
+# Each fault's error code and message, and the media that it rejects.
+MEDIA_REJECTIONS: dict[Fault, tuple[str, str, Callable[[Media], bool]]] = {
+    Fault.DEAD_URLS: (
+        "media_download_failed",
+        "Unable to download the file. Please verify the URL and try again.",
+        lambda media: media.source.get("type") == "url",
+    ),
+    Fault.REJECT_CORRUPT_IMAGES: (
+        "media_processing_failed",
+        "Could not process image",
+        lambda media: (media.type, media.source.get("type"), media.size) == ("image", "base64", None),
+    ),
+}
 
 
 def reject(faults: set[Fault], prompt: Prompt, betas: frozenset[str]) -> None:
@@ -59,6 +73,9 @@ def reject(faults: set[Fault], prompt: Prompt, betas: frozenset[str]) -> None:
             raise StagedError(message)
     if Fault.REJECT_SYSTEM_ROLE in faults and any(message.role == "system" for message in prompt.messages):
         raise StagedError("Input should be 'user' or 'assistant'", 422)
+    for fault, (code, problem, is_bad) in MEDIA_REJECTIONS.items():
+        if fault in faults and (paths := [path for path, media in prompt.media.items() if is_bad(media)]):
+            raise StagedError(problem, code=code, details={"paths": paths})
 
 
 def forward(faults: set[Fault], prompt: Prompt) -> Json:

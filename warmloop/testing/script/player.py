@@ -1,7 +1,7 @@
 """The scripted model: turns steps into content blocks, using only what the request really offers."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from warmloop.testing.api.prompt import Prompt
@@ -23,6 +23,7 @@ class Sample:
     cut: bool = False
     """Whether the last call stops in the middle of its JSON."""
     latency: float | None = None
+    iterations: Sequence[Json] = ()
     fields: Json = field(default_factory=dict)
     search_errors: dict[str, str | None] = field(default_factory=dict)
     failure: Fail | None = None
@@ -67,7 +68,7 @@ class Player:
             during = Sample([]) if isinstance(step.how, int) else self.perform(step.during, prompt, turn)
             return replace(during, failure=step)
         reply = step if isinstance(step, Reply) else Reply(step)
-        sample = Sample([], reply.stop_reason, latency=reply.latency, fields=reply.fields)
+        sample = Sample([], reply.stop_reason, latency=reply.latency, iterations=reply.iterations, fields=reply.fields)
         for part in reply.parts:
             sample.content.append(self._block(part, prompt, turn))
             if isinstance(part, Search):

@@ -56,12 +56,14 @@ class Reply:
     """One response made of several steps or raw content blocks.
 
     With `stop_reason="max_tokens"`, a final `Call` is cut off in the middle of its JSON. `latency` is the
-    real seconds before the response begins. Other keywords, such as `container`, are fields of the message.
+    real seconds before the response begins. `iterations` are entries of `usage.iterations` to report and bill
+    before the reply's own, such as an advisor's. Other keywords, such as `container`, are fields of the message.
     """
 
     parts: tuple[Say | Search | Call | Use | Json, ...]
     stop_reason: str | None
     latency: float | None
+    iterations: Sequence[Json]
     fields: Json
 
     def __init__(
@@ -69,9 +71,10 @@ class Reply:
         *parts: Say | Search | Call | Use | Json,
         stop_reason: str | None = None,
         latency: float | None = None,
+        iterations: Sequence[Json] = (),
         **fields: Any,
     ) -> None:
-        vars(self).update(parts=parts, stop_reason=stop_reason, latency=latency, fields=fields)
+        vars(self).update(parts=parts, stop_reason=stop_reason, latency=latency, iterations=iterations, fields=fields)
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,8 @@ class Fail:
     _: KW_ONLY
     message: str | None = None
     code: str | None = None
+    paths: Sequence[str] = ()
+    """The blocks that the error blames, in `error.details.paths`."""
     retry_after: float | None = None
     headers: dict[str, str] = field(default_factory=dict)
     during: Say | Call | Reply = field(default=Say("This reply will not be finished."))
@@ -110,7 +115,8 @@ class Fail:
     def as_error(self) -> StagedError:
         status = self.how if isinstance(self.how, int) else 529
         usual = "Overloaded" if status == 529 else f"The script failed this request with status {status}."
-        error = StagedError(self.message or usual, status, code=self.code)
+        details = {"paths": list(self.paths)} if self.paths else None
+        error = StagedError(self.message or usual, status, code=self.code, details=details)
         error.headers |= self.headers
         if self.retry_after is not None:
             error.headers["retry-after"] = f"{self.retry_after:g}"
