@@ -40,8 +40,8 @@ async def test_a_reply_with_a_fallback_goes_back_without_the_calls_before_it():
         client = api.client()
         said, declined, *rest = (await post(client, body(tools=TOOLS)))["content"]
         answer = result(rest[-1]["id"])
+        history = (user("Hi"), assistant(said, declined, *rest), user(result(declined["id"]), answer))
         with pytest.raises(anthropic.BadRequestError, match="before the last `fallback` block"):
-            history = (user("Hi"), assistant(said, declined, *rest), user(result(declined["id"]), answer))
             await post(client, body(*history, tools=TOOLS))
         reply = await post(client, body(user("Hi"), assistant(said, *rest), user(answer), tools=TOOLS))
     assert reply["content"][-1]["text"] == "Done"

@@ -1,4 +1,4 @@
-"""HTTP in and out. A request is judged in one go as it arrives, so concurrent ones never interleave."""
+"""The ASGI application. Each request is processed at once as it arrives, so concurrent ones never interleave."""
 
 import asyncio
 import traceback
@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from warmloop.testing.api.endpoint import Answer, Endpoint
 from warmloop.testing.api.stream import to_events
-from warmloop.testing.api.wire import ApiError, ScriptError, StagedError
+from warmloop.testing.api.wire import ApiError, InjectedError, ScriptError
 from warmloop.testing.gateway import proxy
 from warmloop.testing.gateway.faults import Fault
 from warmloop.testing.gateway.platforms import Route
@@ -39,7 +39,7 @@ class App:
             (settings.token_counts if route.counting else settings.requests).append(request)
             answer = self._answer(request, route, content, faults)
         except ApiError as error:
-            request.error, request.refused = error.message, not isinstance(error, StagedError)
+            request.error, request.refused = error.message, not isinstance(error, InjectedError)
             request.status, body = proxy.report_error(faults, error, request.body)
             content = to_json(route.error(body | {"request_id": headers["request-id"]}))
             response = Response(content, request.status, headers | error.headers, "application/json")

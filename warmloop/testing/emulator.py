@@ -1,4 +1,4 @@
-"""The emulator as a test holds it: a server on loopback, a clock, and the record of what was asked."""
+"""`Emulator`: a server on loopback, a clock, and the record of requests."""
 
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 

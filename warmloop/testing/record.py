@@ -1,15 +1,17 @@
-"""What the emulator remembers of each request, for a test to look at."""
+"""The record of each request, for a test to inspect."""
 
 from dataclasses import dataclass, field, replace
 
-from warmloop.testing.api.health import Outline
+from warmloop.testing.api.comparison import Snapshot
 from warmloop.testing.api.models import find_model
-from warmloop.testing.api.prompt import Reader
+from warmloop.testing.api.prompt import PromptParser
 from warmloop.testing.api.wire import ApiError, Json
 
 
 @dataclass
 class Request:
+    """One request that the emulator received, and its outcome."""
+
     path: str
     headers: dict[str, str] = field(repr=False)
     size: int
@@ -22,7 +24,7 @@ class Request:
     status: int = 200
     error: str | None = None
     refused: bool = False
-    """Whether the error is the client's or the script's, rather than one that the test staged."""
+    """Whether the error is the client's or the script's, rather than one that the test asked for."""
     response: Json | None = field(default=None, repr=False)
     usage: Json = field(default_factory=dict)
     """The true counts, whatever a faulty endpoint reported. Empty without a 200."""
@@ -47,13 +49,13 @@ def assert_extends(*requests: Request | Json) -> None:
     __tracebackhide__ = True
     if len(requests) < 2:
         raise TypeError("assert_extends compares two or more requests")
-    reader, earlier = Reader(), None
+    parser, earlier = PromptParser(), None
     for index, request in enumerate(requests):
         body = request.body if isinstance(request, Request) else request
         try:
             # Names are compared as written, so an alias needs no real model behind it.
-            prompt = reader.read(body, find_model("claude-sonnet-5-6"))
-            later = replace(Outline.of(prompt), model=body["model"])
+            prompt = parser.read(body, find_model("claude-sonnet-5-6"))
+            later = replace(Snapshot.of(prompt), model=body["model"])
         except ApiError as error:
             raise AssertionError(f"request {index} is invalid: {error.message}") from None
         if earlier and (divergence := earlier.divergence(later)):

@@ -1,4 +1,4 @@
-"""What a test and the server's thread share. Each request reads it afresh, so a test may change it."""
+"""The settings that a test and the server's thread share. Each request reads them afresh, so a test may change them."""
 
 import asyncio
 import time
@@ -78,7 +78,7 @@ class Settings:
         host: str = "127.0.0.1",
         port: int = 0,
     ) -> None:
-        self.edition = 0
+        self.script_version = 0
         self.script = script
         self.thinking = thinking
         self.faults = {Fault(fault) for fault in faults}
@@ -103,4 +103,4 @@ class Settings:
     @script.setter
     def script(self, script: Script) -> None:
         self._script = script
-        self.edition += 1
+        self.script_version += 1

@@ -1,4 +1,4 @@
-"""One message, checked and measured by itself, so that the work is done once however often it is resent.
+"""Parsing, validating and measuring one message. The result is cached, since each message is sent many times.
 
 Error paths here start inside the message; the caller knows its index.
 """
@@ -54,8 +54,8 @@ SHAPES: dict[str, tuple[dict[str, Any], str]] = {
     "tool_addition": ({"tool": dict}, "cache_control"),
     "tool_removal": ({"tool": dict}, "cache_control"),
 }
-# What may stand where. An assistant message may also hold types that are newer than this table.
-PLACES = {
+# The block types allowed in each container. An assistant message may also hold types that are newer than this table.
+ALLOWED_TYPES = {
     "user": ("text", "image", "document", "search_result", "container_upload", "tool_result"),
     "tool_result": ("text", "image", "document", "search_result", "tool_reference"),
     "system": ("text", "tool_addition", "tool_removal"),
@@ -65,15 +65,17 @@ PLACES = {
 
 @dataclass(frozen=True, slots=True)
 class Block:
+    """A content block or a tool definition, with its size and digests."""
+
     role: str
     type: str
     data: Json
     tokens: int
     """Without its media and references, whose cost depends on the rest of the request."""
     exact: int
-    """What the cache sees: key order counts in schemas and in a call's input."""
+    """The digest for the cache: key order counts in schemas and in a call's input."""
     loose: int
-    """What a thinking signature sees: key order doesn't count."""
+    """The digest for thinking signatures: key order doesn't count."""
     markers: tuple[int, ...] = ()
     references: tuple[str, ...] = ()
     quoted: tuple[str, ...] = ()
@@ -84,6 +86,8 @@ class Block:
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """A validated message."""
+
     role: str
     blocks: tuple[Block, ...]
     data: Json
@@ -162,7 +166,7 @@ def read_block(role: str, data: Any, path: str) -> Block:
 def _check_block(place: str, data: Any, path: str) -> tuple[int, ...]:
     check_fields(data, path, {"type": str}, None)
     kind = data["type"]
-    if kind not in PLACES.get(place, (kind,)) or (place, kind) == ("assistant", "tool_result"):
+    if kind not in ALLOWED_TYPES.get(place, (kind,)) or (place, kind) == ("assistant", "tool_result"):
         raise ApiError(unknown_tag(path, kind))
     if kind in SHAPES:
         check_fields(data, f"{path}.{kind}", SHAPES[kind][0], None)
@@ -230,7 +234,7 @@ def _quoted_definitions(text: str) -> list[tuple[str, int]]:
 
 
 def _bare(data: Json) -> Json:
-    """Without markers, and without the spellings that the API treats alike."""
+    """A block without cache markers, and with equivalent spellings normalised."""
     bare = {key: value for key, value in data.items() if key != "cache_control" and value is not None}
     if bare.get("type") == "tool_result":
         bare["content"] = [_bare(part) for part in as_blocks(bare.get("content") or None)]

@@ -18,6 +18,8 @@ LOOKBACK = 20
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """A cached prefix."""
+
     ttl: int
     expires: float
 
@@ -43,8 +45,8 @@ def breakpoints(prompt: Prompt) -> dict[int, int]:
     return points
 
 
-class Bill:
-    """One request's use of a cache. What it writes is its own until `publish`."""
+class CacheAccess:
+    """One request's reads and writes. Other requests see its writes only after `publish`."""
 
     def __init__(self, entries: dict[int, Entry], now: float) -> None:
         self._shared = entries
@@ -55,7 +57,7 @@ class Bill:
     def publish(self) -> None:
         self._shared.update(self._written)
 
-    def charge(self, prompt: Prompt, points: dict[int, int]) -> Json:
+    def usage(self, prompt: Prompt, points: dict[int, int]) -> Json:
         """The input side of one sampling iteration's usage."""
         keys = _keys(prompt) if points else []
         sizes = list(accumulate((block.tokens for block in prompt.context), initial=prompt.hidden_tokens))[1:]
@@ -98,7 +100,7 @@ class Bill:
 
 
 def _keys(prompt: Prompt) -> list[int]:
-    """A cumulative hash for each block. A parameter enters it where a change to it loses the cache."""
+    """A cumulative hash for each block. Each parameter is mixed in where a change to it loses the cache."""
     blocks, tools, prefix = prompt.context, len(prompt.tools.resident), len(prompt.prefix)
     sections = (
         (blocks[:tools], digest(prompt.model.name, bool(prompt.tools.deferred))),

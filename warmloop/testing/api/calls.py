@@ -1,4 +1,4 @@
-"""What the API refuses in a history's calls: each needs its result, and each reference its definition."""
+"""Validation of a history's calls: each needs its result, and each reference its definition."""
 
 from warmloop.testing.api.blocks import Block, as_blocks
 from warmloop.testing.api.prompt import Prompt, is_from_code

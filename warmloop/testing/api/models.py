@@ -9,7 +9,7 @@ from warmloop.testing.api.wire import ApiError, Json
 
 @dataclass(frozen=True)
 class Model:
-    """Prices are in USD per million tokens; `minimum` is the shortest prefix that is cached."""
+    """One model. Prices are in USD per million tokens; `minimum` is the shortest prefix that is cached."""
 
     family: str
     version: float

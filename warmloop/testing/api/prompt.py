@@ -20,6 +20,8 @@ DEFERRAL_PROMPT_TOKENS = 93
 
 @dataclass(frozen=True)
 class Prompt:
+    """A parsed request."""
+
     body: Json
     model: Model
     tools: Toolset
@@ -130,13 +132,13 @@ class Prompt:
         )
 
     def _cleared(self) -> set[int]:
-        """System text stops costing at the next user message, if it asks to."""
+        """The ids of system blocks whose `clear_at` has passed, and which cost nothing."""
         passing = [i for i, message in enumerate(self.messages) if message.data.get("clear_at")]
         lapsed = [i for i in passing if any(message.role == "user" for message in self.messages[i:])]
         return {id(block) for i in lapsed for block in self.messages[i].blocks}
 
     def _called_from_code(self) -> set[int]:
-        """The calls that a script makes, and their results, never enter the context."""
+        """The ids of code execution's calls and their results, which never enter the context."""
         calls = {block.data["id"]: block for block in self.history if is_from_code(block)}
         results = [block for block in self.history if calls and block.data.get("tool_use_id") in calls]
         return {id(block) for block in (*calls.values(), *results)}
@@ -146,8 +148,8 @@ def is_from_code(block: Block) -> bool:
     return block.type == "tool_use" and block.data.get("caller", {}).get("type", "direct") != "direct"
 
 
-class Reader:
-    """Reads bodies into prompts, and remembers each message so that a long history is cheap to read again."""
+class PromptParser:
+    """Parses bodies into prompts, and caches each message so that a long history is cheap to parse again."""
 
     def __init__(self) -> None:
         self._messages: dict[bytes, Message] = {}

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from warmloop.testing.api.blocks import after_fallback, as_blocks, resendable, text_of, thinking_text
-from warmloop.testing.api.cache import SHORT, Bill, breakpoints
+from warmloop.testing.api.cache import SHORT, CacheAccess, breakpoints
 from warmloop.testing.api.calls import open_server_calls
 from warmloop.testing.api.prompt import Prompt
-from warmloop.testing.api.rules import compaction_trigger
 from warmloop.testing.api.search import INPUTS, run_search
+from warmloop.testing.api.validation import compaction_trigger
 from warmloop.testing.api.wire import BYTES_PER_TOKEN, Json, count_tokens
 from warmloop.testing.script.player import Player, Sample, ask
 from warmloop.testing.script.steps import Say, Step
@@ -36,9 +36,11 @@ def _whole_iteration(given: Json) -> Json:
 
 @dataclass
 class Response:
+    """A response as it is written, one sampling iteration at a time."""
+
     prompt: Prompt
     player: Player
-    bill: Bill
+    cache: CacheAccess
     new_id: Callable[[str], str]
     think: Callable[[list[Json], list[Json]], Json] | None
     """Signs a thinking block between what is written and what is coming, if the model thinks."""
@@ -161,7 +163,7 @@ class Response:
             sample.content.insert(start, self.think(resendable(self.content + sample.content[:start]), coming))
         self.iterations += map(_whole_iteration, sample.iterations)
         output = self._fit(sample) if kind == "message" else count_tokens(self.summaries[-1])
-        self.iterations.append({"type": kind, **self.bill.charge(prompt, points), "output_tokens": output})
+        self.iterations.append({"type": kind, **self.cache.usage(prompt, points), "output_tokens": output})
         self.content += sample.content
         self.last = sample
 

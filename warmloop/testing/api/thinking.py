@@ -15,17 +15,21 @@ SIGNATURE_LENGTH = len(THOUGHT) * 4 // 3
 
 
 class SignatureError(ApiError):
-    """A refusal that removing all thinking would cure."""
+    """A rejection that removing all thinking would avoid."""
 
 
 @dataclass(frozen=True, slots=True)
 class Binding:
+    """What a signature is bound to: the model, the blocks before it and the previous signature."""
+
     model: str
     before: int
     previous: str | None
 
 
 class Signatures:
+    """Issues thinking blocks, and checks them when they come back."""
+
     def __init__(self) -> None:
         self._bindings: dict[str, Binding] = {}
         self._texts: dict[str, str] = {}
@@ -42,7 +46,7 @@ class Signatures:
         return {"type": "thinking", "thinking": self._texts[signature], "signature": signature}
 
     def check(self, prompt: Prompt) -> list[Block]:
-        """Refuse stale thinking, or return it if the request asks for it to be dropped."""
+        """Reject stale thinking, or return it if the request asks for it to be dropped."""
         if not self._bindings:
             return []
         controls = prompt.body.get("thinking", {}).get("block_binding") or {}

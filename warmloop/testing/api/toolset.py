@@ -37,6 +37,8 @@ NOT_STRICT = (*BOUNDS, "minLength", "maxLength", "maxItems", "nullable")
 
 @dataclass(frozen=True)
 class Toolset:
+    """A request's validated tools."""
+
     by_name: dict[str, Block]
     resident: tuple[Block, ...]
 
@@ -135,7 +137,7 @@ def _check_examples(schema: Json, examples: list[Any]) -> None:
 
 
 def check_strict(schema: Json, path: str) -> None:
-    """Refuse what constrained decoding can't compile, in a strict tool or an output format."""
+    """Reject what constrained decoding can't compile, in a strict tool or an output format."""
     for part in subschemas(schema):
         if part.get("type") == "object" and part.get("additionalProperties") is not False:
             raise ApiError(f"{path}: For 'object' type, 'additionalProperties' must be explicitly set to false")

@@ -1,4 +1,4 @@
-"""The units that every part of the emulator agrees on: JSON, tokens, digests and refusals."""
+"""Shared basics: token counts, digests, errors and field checks."""
 
 import math
 from hashlib import blake2b
@@ -31,7 +31,7 @@ def count_tokens(value: Any) -> int:
 
 
 def digest(*values: Any) -> int:
-    """An integer, because tuples of integers hash quickly, and alike in every process."""
+    """A 64-bit hash. It is an integer because tuples of integers hash quickly, and alike in every process."""
     return int.from_bytes(blake2b(to_json(values), digest_size=8).digest())
 
 
@@ -53,12 +53,12 @@ class ApiError(Exception):
         return {"type": "error", "error": {"type": kind, "message": self.message, **details}}
 
 
-class StagedError(ApiError):
-    """An error that the test asked for, so no fault of the client's."""
+class InjectedError(ApiError):
+    """An error that the test asked for, so not the client's fault."""
 
 
 class ScriptError(ApiError):
-    """The script can't be played. No client retries a 418 or blames a feature for it."""
+    """A script that can't be played. The status is 418, which no client retries or blames a feature for."""
 
     def __init__(self, message: str) -> None:
         super().__init__(f"Script error: {message}", 418)
@@ -73,7 +73,7 @@ def unknown_tag(path: str, tag: str) -> str:
 
 
 def check_fields(value: Any, path: str, required: dict[str, Any], optional: dict[str, Any] | None) -> None:
-    """Refuse a missing or mistyped field, and an unknown one unless `optional` is None."""
+    """Reject a missing or mistyped field, and an unknown one unless `optional` is None."""
     if not isinstance(value, dict):
         raise ApiError(f"{path or 'body'}: Input should be a valid dictionary")
     prefix = f"{path}." if path else ""

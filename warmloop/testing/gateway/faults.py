@@ -4,7 +4,7 @@ from enum import StrEnum, auto
 
 
 class Fault(StrEnum):
-    # A feature is refused, by name.
+    # A feature is rejected, by name.
     REJECT_DEFERRAL = auto()
     """`tools.N.custom.defer_loading: Extra inputs are not permitted`."""
     REJECT_DEFERRAL_FOUNDRY = auto()
@@ -32,7 +32,7 @@ class Fault(StrEnum):
     NO_COUNT_TOKENS = auto()
     """A 404 from `count_tokens`."""
 
-    # A feature is refused, and the error names nothing.
+    # A feature is rejected, and the error names nothing.
     OPAQUE_REJECT = auto()
     """`Invalid request Error` for any deferred tool."""
     LATE_REJECT = auto()

@@ -36,6 +36,8 @@ BEDROCK_SEARCH_BETA = "tool-search-tool-2025-10-19"
 
 @dataclass(frozen=True)
 class Route:
+    """What a request's path says: the platform, the operation and, on some platforms, the model."""
+
     platform: Platform = "anthropic"
     counting: bool = False
     model: str | None = None
@@ -74,16 +76,16 @@ class Route:
         return body, frozenset(filter(None, map(str.strip, betas))), version[-10:]
 
     def check(self, prompt: Prompt, betas: frozenset[str]) -> None:
-        objections: list[str | None] = []
+        rejections: list[str | None] = []
         if self.platform != "anthropic" and "diagnostics" in prompt.body:
-            objections.append(extra_input("diagnostics"))
+            rejections.append(extra_input("diagnostics"))
         if self.platform in PARTNERS:
-            objections += [features.unexpected_betas(betas & FIRST_PARTY_BETAS), features.code_execution(prompt)]
+            rejections += [features.unexpected_betas(betas & FIRST_PARTY_BETAS), features.code_execution(prompt)]
         if self.platform == "bedrock" and "cache_control" in prompt.body:
-            objections.append(extra_input("cache_control"))
+            rejections.append(extra_input("cache_control"))
         if self.platform == "bedrock" and BEDROCK_SEARCH_BETA not in betas:
-            objections += [features.server_search(prompt), features.deferral(prompt)]
-        for message in filter(None, objections):
+            rejections += [features.server_search(prompt), features.deferral(prompt)]
+        for message in filter(None, rejections):
             raise ApiError(message)
         check_images(prompt.media, prompt.model, 2**20 * (5 if self.platform in BEDROCK else 10))
 

@@ -1,4 +1,4 @@
-"""What stands between the client and the API when faults are on. With none, it changes nothing."""
+"""A faulty gateway: what it rejects, and what it changes in requests and responses. With no faults it does nothing."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from warmloop.testing.api.blocks import as_blocks
 from warmloop.testing.api.media import Media
 from warmloop.testing.api.prompt import Prompt
 from warmloop.testing.api.toolset import SEARCH_TOOLS
-from warmloop.testing.api.wire import ApiError, Json, StagedError
+from warmloop.testing.api.wire import ApiError, InjectedError, Json
 from warmloop.testing.gateway import features
 from warmloop.testing.gateway.faults import Fault
 
@@ -67,15 +67,15 @@ MEDIA_REJECTIONS: dict[Fault, tuple[str, str, Callable[[Media], bool]]] = {
 
 def reject(faults: set[Fault], prompt: Prompt, betas: frozenset[str]) -> None:
     if Fault.REJECT_BETAS in faults and (message := features.unexpected_betas(betas)):
-        raise StagedError(message)
-    for fault, objection in REJECTIONS.items():
-        if fault in faults and (message := objection(prompt)):
-            raise StagedError(message)
+        raise InjectedError(message)
+    for fault, rejection in REJECTIONS.items():
+        if fault in faults and (message := rejection(prompt)):
+            raise InjectedError(message)
     if Fault.REJECT_SYSTEM_ROLE in faults and any(message.role == "system" for message in prompt.messages):
-        raise StagedError("Input should be 'user' or 'assistant'", 422)
+        raise InjectedError("Input should be 'user' or 'assistant'", 422)
     for fault, (code, problem, is_bad) in MEDIA_REJECTIONS.items():
         if fault in faults and (paths := [path for path, media in prompt.media.items() if is_bad(media)]):
-            raise StagedError(problem, code=code, details={"paths": paths})
+            raise InjectedError(problem, code=code, details={"paths": paths})
 
 
 def forward(faults: set[Fault], prompt: Prompt) -> Json:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from warmloop.testing.api.prompt import Prompt
 from warmloop.testing.api.search import INPUTS
 from warmloop.testing.api.wire import ApiError, Json, ScriptError
-from warmloop.testing.script.places import Place, Visit
+from warmloop.testing.script.progress import Checkpoint, Position
 from warmloop.testing.script.steps import Call, Fail, Replay, Reply, Say, Script, Search, Step, Use
 from warmloop.testing.script.turn import Turn
 
@@ -31,35 +31,44 @@ class Sample:
 
 
 class Player:
-    """Plays one response, from the place where its conversation stands."""
+    """Plays one response, from its conversation's position in the script."""
 
-    def __init__(self, script: Script, edition: int, visit: Visit, new_id: Callable[[str], str]) -> None:
-        self.place = visit.place if visit.place.edition == edition else Place(edition)
+    def __init__(
+        self, script: Script, script_version: int, checkpoint: Checkpoint, new_id: Callable[[str], str]
+    ) -> None:
+        self.position = (
+            checkpoint.position if checkpoint.position.script_version == script_version else Position(script_version)
+        )
         self._script = script
-        self._thread = visit.thread
-        self._key = visit.key
+        self._conversation = checkpoint.conversation
+        self._key = checkpoint.key
         self._new_id = new_id
 
     def next(self, prompt: Prompt) -> Sample:
-        while not callable(self._script) and (self.place.edition, self.place.step) in self._thread.spent:
-            self.place = Place(self.place.edition, self.place.step + 1)
+        while (
+            not callable(self._script)
+            and (self.position.script_version, self.position.step) in self._conversation.played_once
+        ):
+            self.position = Position(self.position.script_version, self.position.step + 1)
         turn = self.turn(prompt)
-        step = self.place.unfinished or self._choose(turn)
+        step = self.position.unfinished or self._choose(turn)
         parts = step.parts if isinstance(step, Reply) else (step,)
         missing = [part for part in parts if isinstance(part, Use) and not _route(turn, part.name)]
         if missing:
             searches = [self._search_for(use, turn) for use in missing]
-            self.place = replace(self.place, searches=self.place.searches + 1, unfinished=step)
+            self.position = replace(self.position, searches=self.position.searches + 1, unfinished=step)
             return self.perform(Reply(*searches), prompt, turn)
-        self.place = Place(self.place.edition, self.place.step + 1)
+        self.position = Position(self.position.script_version, self.position.step + 1)
         return self.perform(step, prompt, turn)
 
-    def spend(self) -> None:
+    def never_replay(self) -> None:
         """Never play the last step again in this conversation."""
-        self._thread.spent.add((self.place.edition, self.place.step - 1))
+        self._conversation.played_once.add((self.position.script_version, self.position.step - 1))
 
     def turn(self, prompt: Prompt, *, summary: bool = False) -> Turn:
-        return Turn(prompt, self._thread.name, self.place.step, self._thread.attempts[self._key, summary])
+        return Turn(
+            prompt, self._conversation.name, self.position.step, self._conversation.attempts[self._key, summary]
+        )
 
     def perform(self, step: Step, prompt: Prompt, turn: Turn) -> Sample:
         if isinstance(step, Replay):
@@ -79,19 +88,19 @@ class Player:
     def _choose(self, turn: Turn) -> Step:
         if callable(self._script):
             return ask(self._script, turn)
-        if self.place.step >= len(self._script):
+        if self.position.step >= len(self._script):
             last = "; ".join(f"{result.name} gave {result.text[:200]!r}" for result in turn.results)
             unanswered = last or repr(turn.prompt[:200])
             raise ScriptError(f"all {len(self._script)} steps have been played, and nothing answers {unanswered}")
-        return self._script[self.place.step]
+        return self._script[self.position.step]
 
     def _search_for(self, use: Use, turn: Turn) -> Search:
         queries = [query for query in dict.fromkeys((use.query, use.name)) if query]
         # A search that found other tools for a parallel call doesn't use up this one's last try.
-        if self.place.searches >= max(len(queries), 2):
+        if self.position.searches >= max(len(queries), 2):
             answers = [result.text[:200] or result.found for result in turn.results]
             raise ScriptError(f"searching for {queries} did not show {use.name!r}; the last search gave {answers}")
-        return Search(queries[min(self.place.searches, len(queries) - 1)])
+        return Search(queries[min(self.position.searches, len(queries) - 1)])
 
     def _block(self, part: object, prompt: Prompt, turn: Turn) -> Json:
         match part:

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from itertools import pairwise
 from typing import Any, Literal
 
-from warmloop.testing.api.wire import Json, StagedError
+from warmloop.testing.api.wire import InjectedError, Json
 from warmloop.testing.script.turn import Turn
 
 
@@ -112,11 +112,11 @@ class Fail:
         if self.how not in (*range(400, 600), "drop", "close", "stall", "error"):
             raise ValueError(f'Fail takes an error status, "drop", "close", "stall" or "error", not {self.how!r}')
 
-    def as_error(self) -> StagedError:
+    def as_error(self) -> InjectedError:
         status = self.how if isinstance(self.how, int) else 529
         usual = "Overloaded" if status == 529 else f"The script failed this request with status {status}."
         details = {"paths": list(self.paths)} if self.paths else None
-        error = StagedError(self.message or usual, status, code=self.code, details=details)
+        error = InjectedError(self.message or usual, status, code=self.code, details=details)
         error.headers |= self.headers
         if self.retry_after is not None:
             error.headers["retry-after"] = f"{self.retry_after:g}"

@@ -23,6 +23,8 @@ class ToolResult:
 
 @dataclass(frozen=True)
 class Turn:
+    """A request, as a script function sees it."""
+
     _prompt: Prompt
     conversation: str
     step: int

@@ -1,4 +1,4 @@
-"""What the API refuses in a request as a whole: its parameters, and the order of its messages."""
+"""Validation of a whole request: its parameters, and the order of its messages."""
 
 import math
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""Whether one request extends another, cache markers and unreferenced deferred tools aside."""
+"""Comparing requests: whether one extends another, cache markers and unreferenced deferred tools aside."""
 
 from dataclasses import dataclass
 from os.path import commonprefix
@@ -12,6 +12,8 @@ from warmloop.testing.api.wire import Json
 
 @dataclass(frozen=True)
 class Divergence:
+    """The first difference between a prompt and a later one."""
+
     part: str
     """One of "model", "tools", "system", "messages" and "settings"."""
     detail: str
@@ -19,18 +21,18 @@ class Divergence:
 
 
 @dataclass(frozen=True)
-class Outline:
-    """As much of a prompt as comparing it with a later one needs."""
+class Snapshot:
+    """The parts of a prompt that a later one is compared with."""
 
     model: str
     settings: Json
     blocks: list[Block]
 
     @classmethod
-    def of(cls, prompt: Prompt) -> "Outline":
+    def of(cls, prompt: Prompt) -> "Snapshot":
         return cls(prompt.model.name, prompt.settings, prompt.prefix + prompt.history)
 
-    def divergence(self, later: "Outline") -> Divergence | None:
+    def divergence(self, later: "Snapshot") -> Divergence | None:
         if self.model != later.model:
             return Divergence("model", f"the model went from {self.model} to {later.model}", self._tokens(0))
         for index, (old, new) in enumerate(zip(self.blocks, later.blocks, strict=False)):
@@ -54,16 +56,16 @@ class Diagnostics:
     """The API's own comparison of a request with the one that it names."""
 
     def __init__(self) -> None:
-        self._outlines: dict[str, Outline] = {}
+        self._snapshots: dict[str, Snapshot] = {}
 
-    def report(self, asked: Json | None, message_id: str, outline: Outline) -> Json | None:
-        self._outlines[message_id] = outline
+    def report(self, asked: Json | None, message_id: str, snapshot: Snapshot) -> Json | None:
+        self._snapshots[message_id] = snapshot
         previous = (asked or {}).get("previous_message_id")
         if previous is None:
             return None
-        if previous not in self._outlines:
+        if previous not in self._snapshots:
             return {"cache_miss_reason": {"type": "previous_message_not_found"}}
-        change = self._outlines[previous].divergence(outline)
+        change = self._snapshots[previous].divergence(snapshot)
         if change is None:
             return None
         reason = {"type": f"{change.part}_changed", "cache_missed_input_tokens": change.missed_tokens}
