@@ -35,8 +35,11 @@ def plain_copy(value: object) -> Any:
 
 
 def from_model(text: str) -> Any:
-    """Parse a model's JSON. NaN and infinity are refused: they slip past comparisons, and can't be sent back."""
-    return json.loads(text, parse_constant=_finite, parse_float=_finite)
+    """Parse a model's JSON, in which a string may hold a raw newline or another control character.
+
+    NaN and infinity are refused: they slip past comparisons, and can't be sent back.
+    """
+    return json.loads(text, strict=False, parse_constant=_finite, parse_float=_finite)
 
 
 def _finite(text: str) -> float:

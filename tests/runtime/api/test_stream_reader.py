@@ -10,6 +10,7 @@ def read(events):
     reader = StreamReader()
     for event in deepcopy(events):
         reader.feed(event)
+    reader.close()
     return reader
 
 

@@ -14,13 +14,13 @@ from anthropic import (
     AsyncAnthropicBedrock,
     AsyncAnthropicBedrockMantle,
     AsyncAnthropicVertex,
-    AsyncStream,
 )
 
-from warmloop.conversation.encoding import Json, from_model
-from warmloop.conversation.errors import ConfigError, ModelError
+from warmloop.conversation.encoding import Json
+from warmloop.conversation.errors import ConfigError
 from warmloop.policies.retry import Failure
-from warmloop.runtime.api.errors import RequestError, as_our_errors, web_page
+from warmloop.runtime.api.errors import RequestError, as_our_errors
+from warmloop.runtime.api.sse import Events, read_response
 from warmloop.runtime.api.stream import StreamReader
 from warmloop.telemetry.redaction import credentials_in
 
@@ -71,22 +71,12 @@ class Endpoint:
     ) -> Mapping[str, str]:
         """Feed a whole response to `reader`, and return its headers."""
         with _unlogged(), as_our_errors(self._secrets):
-            # With `object`, and no other type, the SDK hands each event over as parsed.
-            events: AsyncStream[Any] = await self._client.post(
-                "/v1/messages", **self._arguments(body, headers), stream=True, stream_cls=AsyncStream[object]
+            events: Events = await self._client.post(
+                "/v1/messages", **self._arguments(body, headers), stream=True, stream_cls=Events
             )
             async with events:
                 on_start()
-                try:
-                    if (whole := await _whole_message(events.response)) is not None:
-                        for event in _events_of(whole):
-                            reader.feed(event)
-                    async for event in events:
-                        reader.feed(event)
-                except (ValueError, LookupError, TypeError, AttributeError) as error:
-                    raise RequestError(Failure(f"the response's stream is malformed: {error!r}", 200)) from error
-        if not reader.is_complete:
-            raise RequestError(Failure("the response's stream ended before its message did", 200))
+                await read_response(events, reader)
         response_headers: Mapping[str, str] = events.response.headers
         return response_headers
 
@@ -117,36 +107,3 @@ def _unlogged() -> Iterator[None]:
         yield
     finally:
         _sending.reset(token)
-
-
-async def _whole_message(response: httpx2.Response) -> Json | None:
-    """Some gateways ignore `stream`, or send errors with a 200. `None` if this is a stream, however it is labelled."""
-    if not any(kind in response.headers.get("content-type", "") for kind in ("json", "html")):
-        return None
-    await response.aread()
-    if page := web_page(response.text):
-        raise ModelError(f"the base URL seems wrong, since the endpoint answered with {page}")
-    if not response.text.lstrip().startswith("{"):
-        return None
-    body: Json = from_model(response.text)
-    if isinstance(body.get("content"), list):
-        return body
-    if body.keys() & {"error", "msg", "message", "detail"}:
-        raise anthropic.APIStatusError(response.text, response=response, body=body)
-    raise ModelError("the base URL seems wrong, since the endpoint's answer is not a message of the Messages API")
-
-
-def _events_of(message: Json) -> Iterator[Json]:
-    """A stream that says the same, so that a listener still gets the text."""
-    yield {"type": "message_start", "message": message | {"content": []}}
-    for index, block in enumerate(message["content"]):
-        kind = block["type"]
-        is_shown = kind in ("text", "thinking")
-        yield {
-            "type": "content_block_start",
-            "index": index,
-            "content_block": block | {kind: ""} if is_shown else block,
-        }
-        if is_shown:
-            yield {"type": "content_block_delta", "index": index, "delta": {"type": f"{kind}_delta", kind: block[kind]}}
-    yield {"type": "message_stop"}
