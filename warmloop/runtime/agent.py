@@ -20,6 +20,7 @@ from warmloop.conversation.result import OutputT, Result
 from warmloop.conversation.typecheck import check_types
 from warmloop.conversation.usage import Bill
 from warmloop.runtime import blocking
+from warmloop.runtime.api.pools import Loop
 from warmloop.runtime.cache.refresh import refresh
 from warmloop.runtime.context.compaction import compact_now
 from warmloop.runtime.loop import drive
@@ -85,7 +86,8 @@ class EventStream(Generic[OutputT]):
 class Agent(Settings[ContextT]):
     """A model with tools. Every argument has a default; see `Settings`.
 
-    Within `async with agent`, runs share their connections. Outside it, each opens and closes its own.
+    Within `async with agent`, runs share their connections. Outside it, or on another event loop or in another
+    process, each opens and closes its own.
     """
 
     _session: Session | None = None
@@ -241,6 +243,8 @@ class Agent(Settings[ContextT]):
         check_types(RunOptions, **{name: value for name, value in options.items() if value is not None})
         check_types(Agent.compact, conversation=conversation)
         permissions = self.narrowed(options.get("only_tools"))
+        if session and session.loop != Loop.current():
+            session = None  # the agent was opened on another loop, or before a fork
         with conversation.claimed():
             async with AsyncExitStack() as stack:
                 run = Run(

@@ -1,4 +1,4 @@
-"""One event loop in the background for all blocking calls, since an SDK client can't move between loops."""
+"""One event loop in the background for all blocking calls, so that they share connections and servers."""
 
 import atexit
 import os
@@ -19,6 +19,12 @@ from warmloop.runtime.settings import Settings
 T = TypeVar("T")
 
 
+def _in_process(process: int, action: Callable[[], object]) -> None:
+    """Run a clean-up, unless this is a forked child, where it would call on a thread that doesn't exist."""
+    if process == os.getpid():
+        action()
+
+
 class _Background:
     """The loop, and the sessions that are open in it."""
 
@@ -26,12 +32,11 @@ class _Background:
         self._stack = ExitStack()
         self.portal = self._stack.enter_context(start_blocking_portal(name="warmloop"))
         self.sessions: weakref.WeakKeyDictionary[Settings[Any], _Held] = weakref.WeakKeyDictionary()
-        atexit.register(self._stop, os.getpid())
+        atexit.register(_in_process, os.getpid(), self._stop)
 
-    def _stop(self, process: int) -> None:
-        if process == os.getpid():
-            self.portal.call(self.portal.stop, True)
-            self._stack.close()
+    def _stop(self) -> None:
+        self.portal.call(self.portal.stop, True)
+        self._stack.close()
 
 
 class _Held:
@@ -43,7 +48,7 @@ class _Held:
         self._closed = threading.Event()
         # The session gets a copy, or it would keep the agent alive.
         holder, self.session = background.portal.start_task(self._hold, copy(agent))
-        self._cancel = weakref.finalize(agent, holder.cancel)
+        self._cancel = weakref.finalize(agent, _in_process, os.getpid(), holder.cancel)
         self._cancel.atexit = False
 
     async def _hold(self, settings: Settings[Any], *, task_status: TaskStatus[Session]) -> None:
@@ -60,19 +65,24 @@ class _Held:
 
 
 _backgrounds: dict[int, _Background] = {}
-_lock = threading.RLock()
+_locks: dict[int, "threading.RLock"] = {}
+
+
+def _lock() -> "threading.RLock":
+    """This process's lock. A forked child could inherit one that another thread holds."""
+    return _locks.setdefault(os.getpid(), threading.RLock())
 
 
 def _background() -> _Background:
     """Each process has its own, because a forked child doesn't inherit the thread."""
-    with _lock:
+    with _lock():
         if (process := os.getpid()) not in _backgrounds:
             _backgrounds[process] = _Background()
         return _backgrounds[process]
 
 
 def session_for(agent: Settings[Any]) -> Session:
-    with _lock:
+    with _lock():
         background = _background()
         if agent not in background.sessions:
             background.sessions[agent] = _Held(agent, background)

@@ -10,6 +10,7 @@ from warmloop.conversation.memo import Memoizing
 from warmloop.policies.models import Model, model_named
 from warmloop.runtime.api.endpoint import Endpoint, default_client
 from warmloop.runtime.api.knowledge import Knowledge, knowledge_of
+from warmloop.runtime.api.pools import Loop
 from warmloop.runtime.settings import Settings
 from warmloop.runtime.tasks import background_tasks
 from warmloop.telemetry.logs import get_logger
@@ -31,6 +32,8 @@ class Session(Memoizing):
     sandbox: Sandbox | None
     set_aside: set[str] = field(default_factory=set)
     """The ids of tools that the API would reject, or has."""
+    loop: Loop = field(default_factory=Loop.current)
+    """Where it was opened. Its connections and locks work nowhere else."""
 
     @property
     def tools_version(self) -> object:

@@ -20,6 +20,7 @@ from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import ConfigError
 from warmloop.policies.retry import Failure
 from warmloop.runtime.api.errors import RequestError, as_our_errors
+from warmloop.runtime.api.pools import separate_by_loop
 from warmloop.runtime.api.sse import Events, read_response
 from warmloop.runtime.api.stream import StreamReader
 from warmloop.telemetry.redaction import credentials_in
@@ -91,6 +92,7 @@ class Endpoint:
         return response
 
     def _arguments(self, body: bytes, headers: Mapping[str, str]) -> dict[str, Any]:
+        separate_by_loop(self._client._client)
         payload = {"body": json.loads(body)} if self._rewrites_body else {"content": body}
         return {**payload, "cast_to": object, "options": {"headers": headers, "max_retries": 0}}
 

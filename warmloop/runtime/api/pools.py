@@ -1,0 +1,125 @@
+"""One connection pool for each event loop and process that uses a client.
+
+A connection works only on the loop that opened it, and after a fork two processes would read each other's replies
+from it. So each pool inside a client is swapped for a stand-in that keeps a copy per loop. All else stays the
+application's own: its transports, proxies, TLS settings, hooks and credentials.
+"""
+
+import asyncio
+import os
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterator
+from copy import copy
+from typing import Any, NamedTuple
+
+import httpx2
+from anyio.lowlevel import current_token
+
+from warmloop.conversation.errors import ConfigError
+
+
+class Loop(NamedTuple):
+    """An event loop, and the process that it runs in."""
+
+    process: int
+    native: object
+
+    @classmethod
+    def current(cls) -> "Loop":
+        return cls(os.getpid(), current_token().native_token)
+
+    @property
+    def is_closed(self) -> bool:
+        return isinstance(self.native, asyncio.AbstractEventLoop) and self.native.is_closed()
+
+
+def separate_by_loop(client: httpx2.AsyncClient) -> None:
+    """Make a client safe to use on the running loop, or raise `ConfigError` if it can't be."""
+    holders: list[object] = [client]
+    for holder in holders:
+        inner = list(_inner_senders(holder))
+        known = set(map(id, holders))
+        holders += [each for each in inner if not isinstance(each, _PoolPerLoop) and id(each) not in known]
+        if not inner and isinstance(holder, httpx2.AsyncBaseTransport):
+            _require_first_loop(holder)
+
+
+def _inner_senders(holder: object) -> Iterator[object]:
+    """The transports, clients and pools that an object holds. Each pool is swapped as it is found."""
+    from httpcore2 import AsyncConnectionPool  # as in httpx2, imported only once it is needed
+
+    attributes = vars(holder)
+    slots = {"": [getattr(holder, name, None) for name in getattr(holder, "__slots__", ())]}
+    for place in (attributes, slots, *(value for value in list(attributes.values()) if isinstance(value, dict))):
+        for key, value in list(place.items()):
+            if isinstance(value, AsyncConnectionPool):
+                value = place[key] = _PoolPerLoop(value, emptied=("_connections", "_requests"))
+            elif type(value).__name__ == "AiohttpTransport" and (value.client is None or callable(value.client)):
+                value = place[key] = _PoolPerLoop(value)  # it has no session yet, so each copy will make its own
+            for part in value if isinstance(value, list | tuple) else (value,):
+                if isinstance(part, _SENDERS):
+                    yield part
+
+
+def _require_first_loop(transport: httpx2.AsyncBaseTransport) -> None:
+    """Tie a transport with connections of an unknown kind to one loop. A mock has none, so it has no `aclose`."""
+    if type(transport).aclose is httpx2.AsyncBaseTransport.aclose:
+        return
+    if vars(transport).setdefault("_warmloop_first_loop", here := Loop.current()) != here:
+        raise ConfigError(
+            f"the client's transport, {type(transport).__name__}, was first used in another event loop or process, "
+            "and its connections can't be shared; make a client for each loop and process"
+        )
+
+
+class _PoolPerLoop(httpx2.AsyncBaseTransport):
+    """Stands in for a pool, and sends each request through a copy that belongs to the running loop."""
+
+    def __init__(self, original: Any, emptied: tuple[str, ...] = ()) -> None:
+        """`emptied` names the pool's lists of connections and requests. The rest of it is settings."""
+        self._original, self._emptied = original, emptied
+        self._first_loop = Loop.current()
+        self._pools: dict[Loop, tuple[Any, AsyncGenerator[None]]] = {}
+
+    async def handle_async_request(self, request: Any) -> Any:
+        if (here := Loop.current()) not in self._pools:
+            await self._open(here)
+        return await self._pools[here][0].handle_async_request(request)
+
+    async def aclose(self) -> None:
+        if (here := Loop.current()) in self._pools:
+            await self._pools[here][1].aclose()
+        self._drop(lambda loop: True)
+        if here == self._first_loop:  # the application may have used it before we did
+            await self._original.aclose()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_original"), name)
+
+    async def _open(self, here: Loop) -> None:
+        self._drop(lambda loop: loop.is_closed)
+        pool = copy(self._original)
+        vars(pool).update({name: [] for name in self._emptied})
+        lifetime = _close_with_loop(pool, weakref.ref(self), here)
+        self._pools[here] = pool, lifetime
+        await anext(lifetime)
+
+    def _drop(self, is_unwanted: Callable[[Loop], bool]) -> None:
+        """Let go of pools, which their loops then close. A parent process's stay, or its connections would end."""
+        for loop in list(self._pools):
+            if loop.process == os.getpid() and is_unwanted(loop):
+                self._pools.pop(loop, None)
+
+
+_SENDERS = (httpx2.AsyncBaseTransport, httpx2.AsyncClient)
+
+
+async def _close_with_loop(pool: Any, owner: weakref.ref[_PoolPerLoop], loop: Loop) -> AsyncGenerator[None]:
+    """Close a pool at the end of its loop, which closes every generator that is dropped or still suspended."""
+    try:
+        yield
+    finally:
+        if loop.process == os.getpid():
+            if stand_in := owner():
+                stand_in._pools.pop(loop, None)
+            await pool.aclose()
