@@ -4,7 +4,7 @@ import anthropic
 import pytest
 from endpoint_task import SCRIPT, Task, delivery, losses, turns
 
-from warmloop import ConfigError, ModelError
+from warmloop import Agent, ConfigError, ModelError
 from warmloop.cli import clients
 from warmloop.cli.clients import client_from_environment, tool_search_from_environment
 from warmloop.policies.models import model_named
@@ -213,3 +213,14 @@ async def test_missing_cloud_credentials_are_a_clear_error(api, make_agent, monk
     monkeypatch.setattr("boto3.Session.get_credentials", lambda session: None)
     with pytest.raises(ConfigError, match="can't sign in: Could not resolve AWS credentials"):
         await make_agent(client=api.client("bedrock", api_key=None)).run("Go")
+
+
+@pytest.mark.parametrize("platform", ["bedrock", "mantle"])
+@pytest.mark.parametrize("model", ["global.anthropic.claude-sonnet-4-6", "arn:aws:bedrock:us-east-1:1:profile/a1"])
+async def test_bedrock_gets_an_api_version_that_an_older_model_takes(api, platform, model):
+    api.script, api.aliases = [Say("Hello")], {model: "claude-sonnet-4-6"}
+    client = api.client(platform)
+    assert (await Agent(client=client, model=model).run("Hi")).text == "Hello"
+    with pytest.raises(anthropic.BadRequestError, match="Invalid API version"):
+        await client.messages.create(model=model, max_tokens=9, messages=[{"role": "user", "content": "Hi"}])
+    api.expect = {"refusals": 1}

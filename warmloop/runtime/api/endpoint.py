@@ -18,6 +18,7 @@ from anthropic import (
 
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import ConfigError
+from warmloop.policies.models import model_named
 from warmloop.policies.retry import Failure
 from warmloop.runtime.api.errors import RequestError, as_our_errors
 from warmloop.runtime.api.pools import separate_by_loop
@@ -93,8 +94,18 @@ class Endpoint:
 
     def _arguments(self, body: bytes, headers: Mapping[str, str]) -> dict[str, Any]:
         separate_by_loop(self._client._client)
-        payload = {"body": json.loads(body)} if self._rewrites_body else {"content": body}
+        payload: Json = {"body": json.loads(body)} if self._rewrites_body else {"content": body}
+        if self.provider == "aws.bedrock" and _needs_old_version(payload["body"]["model"]):
+            if isinstance(self._client, AsyncAnthropicBedrock):
+                payload["body"].setdefault("anthropic_version", "bedrock-2023-05-31")
+            else:
+                headers = {"anthropic-version": "2023-06-01", **headers}
         return {**payload, "cast_to": object, "options": {"headers": headers, "max_retries": 0}}
+
+
+def _needs_old_version(model: str) -> bool:
+    """Bedrock has the SDK's API version only from Claude 4.7 on. An ARN may be any model, and all take the old one."""
+    return (model_named(model).version or (0, 0)) < (4, 7)
 
 
 def _is_not_our_body(record: logging.LogRecord) -> bool:

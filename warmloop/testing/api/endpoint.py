@@ -104,7 +104,7 @@ class Endpoint:
         """The prompt as the model sees it, unless the gateway, the platform or the API rejects it."""
 
         def check(prompt: Prompt, betas: frozenset[str]) -> Prompt:
-            route.check(prompt, betas)
+            route.check(prompt, betas, version)
             check_prompt(prompt, betas, version, self._issued)
             breakpoints(prompt)
             return prompt

@@ -11,7 +11,7 @@ from pydantic_core import from_json, to_json
 
 from warmloop.testing.api.media import check_images
 from warmloop.testing.api.prompt import Prompt
-from warmloop.testing.api.wire import ApiError, Json, check_fields, extra_input
+from warmloop.testing.api.wire import LATEST_VERSION, ApiError, Json, check_fields, extra_input
 from warmloop.testing.gateway import features
 
 Platform = Literal["anthropic", "foundry", "aws", "mantle", "bedrock", "vertex"]
@@ -75,8 +75,10 @@ class Route:
             body["model"] = self.model
         return body, frozenset(filter(None, map(str.strip, betas))), version[-10:]
 
-    def check(self, prompt: Prompt, betas: frozenset[str]) -> None:
+    def check(self, prompt: Prompt, betas: frozenset[str], version: str) -> None:
         rejections: list[str | None] = []
+        if self.platform in BEDROCK and prompt.model.version < 4.7 and version >= LATEST_VERSION:
+            rejections.append(f"Invalid API version: {version} is not available for {prompt.model.name}")
         if self.platform != "anthropic" and "diagnostics" in prompt.body:
             rejections.append(extra_input("diagnostics"))
         if self.platform in PARTNERS:
