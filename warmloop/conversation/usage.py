@@ -146,6 +146,8 @@ class Bill:
     """Our estimate of all the tools that the agent had then, loaded or not."""
     own_prices: tuple[float, ...] = ()
     """The fields of the agent's `Prices`, if it had its own."""
+    price_factor: float = 1.0
+    """What the prices for tokens were multiplied by, as for fast mode."""
 
 
 class Billed(Protocol):

@@ -1,7 +1,7 @@
 """What is known of a model from its name. Where that is nothing, the values are safe ones, and cost is unknown."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -9,6 +9,7 @@ from warmloop.conversation.typecheck import check_fields
 from warmloop.conversation.usage import Usage
 
 _NAME = re.compile(r"claude-(?:[a-z]+-\d(?:[-.]\d(?!\d))?|\d(?:[-.]\d)?-[a-z]+)(?!\d)")
+_FAST_NAME = re.compile(r"claude-(opus|fable|mythos)-[-.\d]+-fast\b")
 _SAFE_WINDOW = 200_000
 SAFE_MINIMUM = 4_096
 HIDDEN_TOOL_PROMPT = 600
@@ -53,6 +54,10 @@ class Prices:
         )
         return per_million / 1e6 + usage.web_search_requests * self.web_search
 
+    def scaled(self, factor: float) -> "Prices":
+        """These prices, with each one for tokens multiplied."""
+        return replace(Prices(*(price * factor for price in astuple(self))), web_search=self.web_search)
+
 
 TYPICAL_PRICES = Prices(input=1, output=5, cache_read=0.1, cache_write_5m=1.25, cache_write_1h=2)
 """Proportions for decisions about a model whose prices are unknown. Never used for a bill."""
@@ -78,6 +83,12 @@ class Model:
         prices = self.prices(usage.total_input_tokens or 0)
         return prices.of(usage) if prices else None
 
+    def scaled(self, factor: float) -> "Model":
+        """This model at a multiple of its prices for tokens, as in fast mode."""
+        if factor == 1:
+            return self
+        return replace(self, tiers=tuple((start, prices.scaled(factor)) for start, prices in self.tiers))
+
 
 @lru_cache(maxsize=256)
 def model_named(name: str, prices: Prices | None = None) -> Model:
@@ -90,6 +101,11 @@ def model_named(name: str, prices: Prices | None = None) -> Model:
         cap = _max_output(plain, (major, minor))
         model = _with_listing(Model(plain, cache_minimum=minimum, version=(major, minor), max_output=cap))
     return replace(model, tiers=((0, prices),)) if prices else model
+
+
+def is_fast(name: str) -> bool:
+    """Whether a name is that of a model which always runs in fast mode, as Foundry's `claude-fable-5-2-fast` is."""
+    return bool(_FAST_NAME.search(name.lower()))
 
 
 def _max_output(name: str, version: tuple[int, int]) -> int:

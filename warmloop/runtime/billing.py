@@ -1,13 +1,16 @@
 """What a response cost, and how it fared with the cache. The work for a request doesn't grow with the catalog."""
 
 from dataclasses import astuple, replace
+from functools import partial
 
 from warmloop.conversation.encoding import Json, estimate_tokens
-from warmloop.conversation.usage import UNKNOWN_USAGE, Bill, CacheDiagnosis, Total, Usage
+from warmloop.conversation.usage import UNKNOWN_USAGE, Bill, CacheDiagnosis, Usage
 from warmloop.policies.cache.diagnosis import Observation, Purpose, diagnose
 from warmloop.policies.cache.first_requests import FirstRequest, reclassify
 from warmloop.policies.delivery import Feature
+from warmloop.policies.models import Model, is_fast, model_named
 from warmloop.policies.permissions import Permissions
+from warmloop.policies.pricing import price_factor, total_for
 from warmloop.runtime.run import Run
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.tool import Tool
@@ -16,27 +19,46 @@ _SAMPLED_TOOLS = 200
 
 
 def bill_for(run: Run, purpose: Purpose, estimated_tokens: int, message: Json, at: float) -> Bill:
-    state, model = run.state, run.session.model
+    state, counts = run.state, message.get("usage") or {}
+    factor = _price_factor(run, counts)
+    model = run.session.model.scaled(factor)
     usage, cost, cache = UNKNOWN_USAGE, None, CacheDiagnosis(detail="The endpoint reports no usable token counts.")
-    if (counts := message.get("usage")) and Feature.USAGE not in run.lost:
+    if counts and Feature.USAGE not in run.lost:
         if message.get("content") and counts.get("output_tokens") == 0:
             counts = counts | {"output_tokens": None}  # a gateway didn't count what it plainly sent
-        passes = Usage.iterations(counts)
-        # Each pass of the model is priced by the size of its own prompt.
-        total = Total.of(Total(each, model.cost(each)) for each in passes)
-        usage, cost = total.usage, total.cost
+        total = total_for(message, counts, factor, partial(_model_of_pass, run))
+        usage, cost, passes = total.usage, total.cost, Usage.iterations(counts)
         seen = Observation(purpose, at, state.ttl, model, estimated_tokens, message, passes, usage)
         cache = diagnose(run.conversation, seen)
     own_prices = astuple(run.settings.prices) if run.settings.prices else ()
     catalog = run.session.catalog
     catalog_tokens = catalog.once(_catalog_tokens, run.settings.permissions, version=catalog.version)
-    bill = Bill(at, usage, cost, estimated_tokens, cache, model.name, catalog_tokens, own_prices)
+    bill = Bill(at, usage, cost, estimated_tokens, cache, model.name, catalog_tokens, own_prices, factor)
     if purpose == "turn" and state.prefix and not state.reply:
         first_requests = run.session.knowledge.first_requests
         first = FirstRequest(run.conversation.id, state.prefix, bill)
         bill = replace(bill, cache=reclassify(first, tuple(first_requests), model))  # other threads append
         first_requests.append(first)
     return bill
+
+
+def _price_factor(run: Run, counts: Json) -> float:
+    settings = run.settings
+    names = (settings.real_model,) if settings.real_model else (settings.model, run.session.knowledge.served_model)
+    is_fast_model = any(map(is_fast, filter(None, names)))
+    if is_fast_model and settings.prices:
+        return price_factor(counts | {"speed": None})  # the agent's own prices are already the fast model's
+    return price_factor(counts, is_fast_model=is_fast_model)
+
+
+def _model_of_pass(run: Run, name: str | None) -> Model:
+    """The agent's model, with any prices of its own, unless the pass names another."""
+    own = run.session.model
+    if not name:
+        return own
+    named = model_named(name)
+    is_alias = named.version is None and name in (run.settings.model, run.session.knowledge.served_model)
+    return own if is_alias or named.name == own.name else named
 
 
 def _catalog_tokens(catalog: Catalog, permissions: Permissions) -> int:

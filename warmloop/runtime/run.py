@@ -40,7 +40,7 @@ class Spending:
         """Count a request towards the limits."""
         bill = entry.bill
         guess = Usage(bill.estimated_tokens, output_tokens=bill.usage.output_tokens or 0)
-        self.dollars += bill.cost if bill.cost is not None else model.cost(guess) or 0.0
+        self.dollars += bill.cost if bill.cost is not None else model.scaled(bill.price_factor).cost(guess) or 0.0
         self.turns += isinstance(entry, Reply)
 
 

@@ -112,7 +112,7 @@ def diagnose(conversation: Conversation, seen: Observation) -> CacheDiagnosis:
     cause, detail = _why_missed(conversation, position, before, seen)
     outcome: CacheOutcome = "partial" if read else "miss"
     return replace(
-        hit, outcome=outcome, cause=cause, detail=detail, lost=money_lost(expected - read, usage, seen.model)
+        hit, outcome=outcome, cause=cause, detail=detail, lost=money_lost(expected - read, seen.passes[0], seen.model)
     )
 
 

@@ -1,10 +1,11 @@
 """What a conversation would have cost with every tool loaded. Each assumption favours loading everything.
 
-It makes no searches, probes or broken-off requests. It loses its cache only where the real conversation did for a
-reason that has nothing to do with search.
+It makes no tool searches, probes or broken-off requests, and pays no advisor. It loses its cache only where the real
+conversation did for a reason that has nothing to do with search.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from warmloop.conversation.blocks import SEARCH_TOOL_NAME
@@ -36,7 +37,7 @@ def with_everything_loaded(requests: Sequence[Request]) -> Estimate | None:
     """`None` where a price or a count is unknown."""
     cost, fits, cached = 0.0, True, None
     for request in requests:
-        if request.kind in ("probe", "discarded"):
+        if request.kind in ("probe", "discarded") or request.bill.cost == 0:
             continue
         bill, model = request.bill, priced_as(request.bill)
         cause, tools = bill.cache.cause, 0 if bill.cache.cause == "one_off" else bill.catalog_tokens
@@ -52,6 +53,7 @@ def with_everything_loaded(requests: Sequence[Request]) -> Estimate | None:
             read = min(cached, size)
             for_an_hour = size - read if bill.cache.kept_seconds > 300 else 0
             usage, cached = Usage(0, read, size - read, usage.output_tokens, for_an_hour), size
+        usage = replace(usage, web_search_requests=bill.usage.web_search_requests)
         if bill.cost is None or (price := model.cost(usage)) is None:
             return None
         cost, fits = cost + price, fits and size <= model.window

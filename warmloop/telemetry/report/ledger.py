@@ -153,4 +153,4 @@ def _describe(search: Search) -> str:
 
 
 def priced_as(bill: Bill) -> Model:
-    return model_named(bill.model, Prices(*bill.own_prices) if bill.own_prices else None)
+    return model_named(bill.model, Prices(*bill.own_prices) if bill.own_prices else None).scaled(bill.price_factor)
