@@ -166,8 +166,7 @@ async def test_a_forked_child_starts_its_own_servers(api, tmp_path):
     server = McpServer("rough", command=sys.executable, args=[str(SERVERS / "rough.py"), str(settings)])
     async with Agent(client=api.client(), tools=[server]) as agent:
         await agent.run("here")
-        assert in_child(lambda: ask(agent, "child")) == "child"
-        assert (await agent.run("still here")).text == "still here"
+        assert in_child(lambda: len(asyncio.run(agent.list_tools()))) == len(await agent.list_tools()) > 0
     assert len((tmp_path / "pids").read_text().split()) == 2
 
 

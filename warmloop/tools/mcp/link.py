@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib
 import math
+import os
+import threading
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -29,6 +31,18 @@ RELIST_WAIT_SECONDS = 2.0
 Identity: TypeAlias = tuple[tuple[str, str], ...]
 """Headers, in sorted order."""
 OnListing: TypeAlias = Callable[[Listing], Awaitable[None]]
+
+_importing = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
+    )
+
+
+def _import(module: str) -> None:
+    """Import a module. A fork waits for that, or the child would wait for ever on a half-imported one."""
+    with _importing:
+        importlib.import_module(module)
 
 
 class Link:
@@ -67,7 +81,7 @@ class Link:
 
     async def _connect(self) -> None:
         # The SDK takes a second to import, which the event loop can't spare.
-        await in_thread(importlib.import_module, "warmloop.tools.mcp.session")
+        await in_thread(_import, "warmloop.tools.mcp.session")
         from warmloop.tools.mcp.session import Session
 
         session = Session(self._server, dict(self.identity))
