@@ -106,6 +106,8 @@ class StreamReader:
 
     def _take_whole(self, message: Json) -> None:
         """Some gateways ignore `stream`, and send the message in one piece."""
+        if not all(block.get("type") for block in message["content"]):
+            raise ValueError("a block has no type, so this may be another API's message")
         self._merge(message)
         for index, block in enumerate(message["content"]):
             self._content.start(index, block)
