@@ -103,6 +103,14 @@ async def test_settings_and_a_first_image_lose_only_the_messages(bill, changed):
     assert await bill(changed) == (PREFIX, 4)
 
 
+async def test_adding_changing_or_dropping_the_output_format_loses_the_cache(bill):
+    def typed(kind):
+        return cached(output_config={"format": {"type": "json_schema", "schema": {"type": kind}}})
+
+    bills = [await bill(each) for each in (typed("string"), typed("string"), typed("number"), cached())]
+    assert bills == [(0, PREFIX), (PREFIX, 0), (0, PREFIX), (0, PREFIX)]
+
+
 async def test_a_top_level_marker_caches_up_to_the_last_block(bill):
     assert await bill(body(system="x" * 2500, cache_control=MARKER)) == (0, PREFIX + 4)
 

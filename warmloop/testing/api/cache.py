@@ -102,8 +102,9 @@ class CacheAccess:
 def _keys(prompt: Prompt) -> list[int]:
     """A cumulative hash for each block. Each parameter is mixed in where a change to it loses the cache."""
     blocks, tools, prefix = prompt.context, len(prompt.tools.resident), len(prompt.prefix)
+    output_format = prompt.body.get("output_config", {}).get("format")
     sections = (
-        (blocks[:tools], digest(prompt.model.name, bool(prompt.tools.deferred))),
+        (blocks[:tools], digest(prompt.model.name, bool(prompt.tools.deferred), output_format)),
         (blocks[tools:prefix], digest(prompt.body.get("speed") or "standard")),
         (
             blocks[prefix:],
