@@ -31,6 +31,7 @@ def clean_environment(monkeypatch, tmp_path):
         if name.startswith(AMBIENT) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("WARMLOOP_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("WARMLOOP_DATA_DIR", str(tmp_path / "data"))
 
 
 @pytest.fixture(scope="session")

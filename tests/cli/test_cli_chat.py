@@ -10,6 +10,7 @@ from pathlib import Path
 import pexpect
 import psutil
 import pytest
+from web_server import WebServer, text, tool
 
 from warmloop import FileStore
 from warmloop.testing import Fail, Say, Use
@@ -164,3 +165,36 @@ def test_run_asks_and_streams_on_a_terminal(api, terminal):
     assert run.exit_code() == 0
     assert run.before.count("Paid.") == 1
     assert Path("payments").read_text() == "a\n"
+
+
+def test_a_servers_form_is_filled_in_and_consent_is_asked_each_time(api, terminal, servers):
+    fields = {
+        "seats": {"type": "integer", "minimum": 1},
+        "room": {"type": "string", "oneOf": [{"const": "n", "title": "North"}, {"const": "s", "title": "South"}]},
+        "snacks": {"type": "array", "items": {"type": "string", "enum": ["tea", "cake"]}},
+        "quiet": {"type": "boolean", "default": True},
+        "note": {"type": "string"},
+    }
+    form = {
+        "message": "Book \x1b[2J",
+        "requestedSchema": {"type": "object", "properties": fields, "required": ["seats"]},
+    }
+    asks = {"resultType": "input_required", "inputRequests": {"q": {"method": "elicitation/create", "params": form}}}
+    api.script = [Use("mcp__web__book", {}), Use("mcp__web__book", {}), Say("Booked")]
+    with WebServer() as web:
+        web.answers["tools/list"] = {"tools": [tool("book", _meta={"anthropic/requiresUserInteraction": True})]}
+        web.answers["tools/call"] = lambda params: text("ok") if "inputResponses" in params else asks
+        run = terminal("run", "Go", "--allow", "mcp__web", *servers(web={"url": web.url}))
+        run.expect_exact("the model is thinking")
+        run.enter("a")
+        run.expect_exact("MCP server web asks: Book \\x1b[2J")
+        for keys in ("y", "", "many", "0", "3", "2", "tea, 2", "", ""):
+            run.enter(keys)
+        run.expect_exact("approve mcp__web__book")
+        run.enter("y")
+        run.enter("n")
+        assert run.exit_code() == 0
+    assert [each["inputResponses"]["q"] for each in web.params_of("tools/call")[1::2]] == [
+        {"action": "accept", "content": {"seats": 3, "room": "s", "snacks": ["tea", "cake"], "quiet": True}},
+        {"action": "decline"},
+    ]

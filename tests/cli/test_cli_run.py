@@ -33,10 +33,13 @@ def test_stdout_has_only_the_answer_and_stderr_the_rest(api, cli):
     assert (code, out) == (0, "It is 3.\n")
     assert err.splitlines()[:-1] == [
         "printed on import",
+        "think   the model is thinking",
         'search  "add numbers" found add',
+        "think   the model is thinking",
         "says    Let me add.",
         'call    add {"a":1,"b":2}',
         "printed by a tool",
+        "think   the model is thinking",
     ]
     read = sum(request.usage["cache_read_input_tokens"] for request in api.requests)
     assert err.splitlines()[-1].startswith(f"tokens  {read:,} read, ")

@@ -1,7 +1,8 @@
 """A stdio server of revision 2025-06-18 with no SDK, so that it starts at once and can break any rule.
 
 Its one argument is a JSON file of settings, read again for each request. Every process that it
-consists of adds its id to `pids` beside that file. A tool returns its `result` argument as the result.
+consists of adds its id to `pids` beside that file. A tool returns its `result` argument as the result,
+or prints its `printed` argument in place of an answer, with the request's id for ID.
 """
 
 import json
@@ -47,6 +48,8 @@ def call_tool(params):
         os._exit(3)
     for _ in range(arguments.get("notices", 0)):
         send(method="notifications/tools/list_changed")
+    if "printed" in arguments:
+        return arguments["printed"]
     if "error" in arguments:
         return {"error": {"code": -32000, "message": arguments["error"]}}
     return {"result": arguments.get("result", {"content": [{"type": "text", "text": "done"}]})}
@@ -71,10 +74,21 @@ def main():
     methods = {"initialize": initialize, "tools/list": list_tools, "tools/call": call_tool}
     for line in sys.stdin:
         request = json.loads(line)
+        probe = settings().get("probe")
+        if request["method"] == "server/discover" and probe:
+            if probe == "dies":
+                sys.exit("the first request must be initialize")
+            if probe == "ignores":
+                continue
+            methods.clear()
         if "id" in request:
             unknown = {"error": {"code": -32601, "message": "Method not found"}}
             method = methods.get(request["method"])
-            send(id=request["id"], **(method(request.get("params", {})) if method else unknown))
+            answer = method(request.get("params", {})) if method else unknown
+            if isinstance(answer, str):
+                print(answer.replace("ID", str(request["id"])), flush=True)
+            else:
+                send(id=request["id"], **answer)
     if settings().get("stubborn"):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         time.sleep(60)

@@ -15,7 +15,7 @@ from typing import Annotated
 import anyio
 import uvicorn
 from mcp.server.mcpserver import Context, MCPServer
-from mcp.types import ToolAnnotations
+from mcp.types import ElicitRequest, ElicitRequestFormParams, InputRequiredResult, ToolAnnotations
 from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse
@@ -56,6 +56,18 @@ async def stock(name: str, ctx: Context) -> str:
     else:
         await ctx.session.send_tool_list_changed()
     return "stocked"
+
+
+@shop.tool()
+async def wrap(gift: str, ctx: Context) -> str | InputRequiredResult:
+    """Ask how to wrap a gift."""
+    fields = {"paper": {"type": "string"}, "bow": {"type": "boolean", "default": True}}
+    form = {"message": f"How to wrap {gift}?", "requested_schema": {"type": "object", "properties": fields}}
+    if ctx.protocol_version < "2026-07-28":
+        answer = await ctx.session.elicit_form(**form, related_request_id=ctx.request_id)
+    elif not (answer := (ctx.input_responses or {}).get("form")):
+        return InputRequiredResult(input_requests={"form": ElicitRequest(params=ElicitRequestFormParams(**form))})
+    return json.dumps([answer.action, answer.content])
 
 
 @shop.tool()

@@ -24,6 +24,8 @@ _COMMANDS = {
     "report": ("report:report", "Show where a conversation's tokens went."),
     "serve": ("serve:serve", "Serve durable runs over HTTP."),
     "mcp": ("mcp:mcp", "Put many MCP servers behind one that searches them."),
+    "login": ("login:login", "Log in to a remote MCP server, in a browser."),
+    "logout": ("login:logout", "Revoke and delete the tokens for an MCP server."),
     "emulate": ("commands:emulate", "Serve an emulator of the Messages API."),
 }
 

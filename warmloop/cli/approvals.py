@@ -2,72 +2,60 @@
 
 import json
 import shlex
-import signal
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import anyio
 
+from warmloop.cli import questions
+from warmloop.cli.keyboard import read_answer, somebody_is_there
 from warmloop.cli.terminal import one_line, say
 from warmloop.conversation.result import ToolCall
 from warmloop.policies.permissions import Permissions
 from warmloop.runtime.agent import Agent
+from warmloop.tools.mcp.question import Question, Response
 from warmloop.tools.tool import Tool
 
 
 def asking(agent: Agent[Any]) -> Agent[Any]:
-    """Have the agent ask about calls that need approval, if somebody is there and it has no way of its own."""
-    if agent.approve or not (sys.stdin.isatty() and sys.stderr.isatty()):
-        return agent
-    return replace(agent, approve=_Questions().ask)
+    """Bring approvals and servers' questions to the terminal, if somebody is there and the agent has no other way."""
+    return _User(agent).agent if somebody_is_there() else agent
 
 
-class _Questions:
-    def __init__(self) -> None:
+class _User:
+    def __init__(self, agent: Agent[Any]) -> None:
+        self.agent = replace(agent, approve=agent.approve or self._approve, elicit=agent.elicit or self._answer)
         self._trusted: set[str] = set()
         self._one_at_a_time = anyio.Lock()
 
-    async def ask(self, call: ToolCall, _context: object) -> bool | str:
+    async def _approve(self, call: ToolCall, _context: object) -> bool | str:
         async with self._one_at_a_time:
             if call.tool in self._trusted:
                 return True
             say(f"approve {one_line(call.tool)}", "bold yellow")
             say(_in_full(call, indent=2))
-            answer = (await _read_answer()).strip()
+            answer = await read_answer("[y]es, [N]o, [a]lways, or say why not: ") or ""
             if answer.lower() in ("a", "always"):
-                self._trusted.add(call.tool)
+                await self._trust(call.tool)
                 return True
             return {"y": True, "yes": True, "n": False, "no": False, "": False}.get(answer.lower(), answer)
+
+    async def _trust(self, name: str) -> None:
+        if any(tool.id == name and tool.third_party and tool.needs_approval for tool in await self.agent.list_tools()):
+            say("This tool needs consent for each call, so you will be asked again.", "yellow")
+        else:
+            self._trusted.add(name)
+
+    async def _answer(self, question: Question, _context: object) -> Response:
+        async with self._one_at_a_time:
+            return await questions.ask(question)
 
 
 def _in_full(call: ToolCall, indent: int | None = None) -> str:
     """The arguments, with invisible characters spelled out too, as they can carry a whole message."""
     text = json.dumps(call.arguments, indent=indent, ensure_ascii=False)
     return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
-
-
-async def _read_answer() -> str:
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.input.typeahead import clear_typeahead
-    from prompt_toolkit.output import create_output
-
-    session: PromptSession[str] = PromptSession(output=create_output(sys.stderr), interrupt_exception=InterruptedError)
-    # What was typed before the question appeared is no answer to it.
-    with session.input.raw_mode():
-        while session.input.read_keys():
-            pass
-    clear_typeahead(session.input)
-    try:
-        return await session.prompt_async("[y]es, [N]o, [a]lways, or say why not: ", handle_sigint=False)
-    except EOFError:
-        return ""
-    except InterruptedError:
-        # The editor takes Ctrl-C as a key, and it should stop the run here as it does anywhere else.
-        signal.raise_signal(signal.SIGINT)
-        await anyio.sleep_forever()
-        raise
 
 
 def allow_rule(call: ToolCall, agent: Agent[Any], tools: Sequence[Tool]) -> str | None:

@@ -61,7 +61,7 @@ def open_source(flags: SourceFlags, *, semantic: bool = False) -> Source:
         catalog = Catalog([*catalog, *catalog.servers], semantic=True, descriptions=catalog.directory)
     catalog, permissions = catalog.fork(), replace(permissions, denied=permissions.denied + read_rules(flags.deny))
     with console(stderr=True).status("Listing the servers' tools"):
-        return Source(catalog, permissions, anyio.run(_list_tools, catalog, permissions))
+        return Source(catalog, permissions, anyio.run(list_tools, catalog, permissions))
 
 
 def _configured(flags: SourceFlags) -> tuple[Catalog, Permissions]:
@@ -86,7 +86,8 @@ def _configured(flags: SourceFlags) -> tuple[Catalog, Permissions]:
     return loaded.catalog, loaded.permissions
 
 
-async def _list_tools(catalog: Catalog, permissions: Permissions) -> dict[str, str]:
+async def list_tools(catalog: Catalog, permissions: Permissions) -> dict[str, str]:
+    """Fill the catalog from its servers, and return why each that failed is down."""
     from warmloop.tools.mcp import Connections
 
     connections = Connections(catalog, permissions, trust_cache=False)

@@ -44,6 +44,7 @@ class Display:
         self._reply: list[str] = []
         self._answer = ""
         self._line_is_open = False
+        self._is_thinking = False
         self._total = Total()
 
     def __enter__(self) -> Self:
@@ -59,9 +60,12 @@ class Display:
     def show(self, event: events.Event) -> None:
         if isinstance(event, events.TurnFinished | events.SideRequestFinished):
             self._total += event
+        was_thinking, self._is_thinking = self._is_thinking, isinstance(event, events.ThinkingDelta)
         match event:
             case events.TextDelta(text) if text:
                 self._add_text(text)
+            case events.ThinkingDelta() if self.quotes and not was_thinking:
+                self._note("think", "the model is thinking")
             case events.TurnFinished():
                 self._finish_turn(event.stop_reason)
             case events.Retrying():

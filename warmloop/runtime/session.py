@@ -67,7 +67,7 @@ async def open_session(settings: Settings[Any]) -> AsyncIterator[Session]:
         client = settings.client or await stack.enter_async_context(default_client())
         endpoint = Endpoint(client, [secret for each in settings.connectors for secret in each.secrets()])
         catalog = settings.catalog.fork() if settings.catalog.servers else settings.catalog
-        connections = Connections(catalog, settings.permissions)
+        connections = Connections(catalog, settings.permissions, elicit=settings.elicit)
         if catalog.servers:
             tasks = await stack.enter_async_context(background_tasks())
             await tasks.start(connections.serve)

@@ -21,6 +21,7 @@ from warmloop.runtime.builtin import RESERVED_NAMES
 from warmloop.tools import lookup
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.connector import Connector
+from warmloop.tools.mcp.question import Question
 from warmloop.tools.sandbox import CodeLimits
 from warmloop.tools.sdk import ApiTool, SdkTool
 from warmloop.tools.tool import Content, ContextT, Tool, ToolServer
@@ -53,6 +54,8 @@ class Settings(Memoizing, Generic[ContextT]):
     denied_tools: Iterable[str] | str = ()
     approve: Callable[[ToolCall, ContextT], MaybeAwaitable[bool | str]] | None = None
     """Decides on calls that need approval: `True`, `False`, or the reason for a refusal."""
+    elicit: Callable[[Question, ContextT], MaybeAwaitable[Json | bool | None]] | None = None
+    """Answers an MCP server's questions: a form's values, `True` to accept, `False` to decline, or `None`."""
     before_call: Callable[[ToolCall, ContextT], MaybeAwaitable[Json | None]] | None = None
     """May return other arguments, or raise `ToolError` to block the call."""
     after_call: Callable[[ToolCall, Content, ContextT], MaybeAwaitable[Any]] | None = None

@@ -1,7 +1,7 @@
 """What a model may ask of a catalog, and what it is told. The agent and the MCP proxy answer alike."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -102,10 +102,11 @@ def not_loaded(names: Iterable[str]) -> str:
     return f"These match too; search for one by name to load it: {', '.join(names)}"
 
 
-def nothing_for(catalog: Catalog, permissions: Permissions, needs: Iterable[str], down: Iterable[str]) -> str:
+def nothing_for(catalog: Catalog, permissions: Permissions, needs: Iterable[str], down: Mapping[str, str]) -> str:
     """Say what does exist, since a bare miss makes a model search again and again."""
     names = ", ".join(sorted(down))
     unreachable = f"\nThese servers can't be reached now: {names}." if names else ""
+    unreachable += "".join(f"\n{down[name]}" for name in sorted(down) if down[name])
     return f"No tool matches {' or '.join(map(repr, needs))}.{_what_exists(catalog, permissions)}{unreachable}"
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import anyio
 import pytest
+from web_server import WebServer
 
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.mcp import Connections, McpServer
@@ -155,3 +156,9 @@ def start_shop(tmp_path_factory):
     yield start
     for shop in shops:
         shop.kill()
+
+
+@pytest.fixture
+def web():
+    with WebServer() as server:
+        yield server

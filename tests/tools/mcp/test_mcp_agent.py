@@ -12,7 +12,7 @@ from PIL import Image
 from warmloop.testing import Call, Fail, Say, Search, Use
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.mcp import mcp_servers
-from warmloop.tools.mcp.listing import ListingFile
+from warmloop.tools.mcp.listing_file import ListingFile
 from warmloop.tools.search.index import Index
 
 REPLY = "mcp__rough__reply"

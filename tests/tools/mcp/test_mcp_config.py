@@ -91,21 +91,12 @@ def test_variables_are_expanded_once(read, monkeypatch, tmp_path, caplog):
         ('{"mcpServers":\n{"a": {"command": "C:\\tools\\new.exe"}}}', "line 2 has a lone backslash"),
         ('{"a": {"args": ["https://a.test", "bin\\server"], "command": "x"}}', "line 1 has a lone backslash"),
         ('{"a": {"command": "x", "cwd": "C:\\"}}', "line 1 has a lone backslash"),
-        ('{"mcpServers": {"a": {"command": "x"}, "a": {"command": "y"}}}', "'a' is defined twice"),
+        ('{"mcpServers": {"a": {"command": "x"}}, "mcpServers": {}}', "'mcpServers' is defined twice"),
+        ('{"a": {"command": "hunter2}}', "line 1 is not valid JSON: a string is not closed"),
         ("", 'has no "mcpServers"'),
         ("[" * 5000, "nested too deeply"),
         (" " * 1_100_000, "over the limit of 1 MB"),
         ({"mcpServers": []}, "must be an object"),
-        ({"mcpServers": {"a": "hunter2"}}, "MCP server 'a': it must be an object"),
-        ({"mcpServers": {"a": {}}}, """MCP server 'a': give it either a "command" or a "url\""""),
-        ({"a": {"command": "x", "args": "hunter2"}}, '"args" must be a list'),
-        ({"a": {"command": "x", "env": {"K": ["hunter2"]}}}, '"env" may hold only strings'),
-        ({"a": {"command": "x", "disabled": "false"}}, '"disabled" must be true or false'),
-        ({"a": {"command": "x", "type": "http"}}, "'http' does not go with a command"),
-        ({"a": {"command": "x", "type": "pigeon"}}, '"type" must be'),
-        ({"a": {"command": "x", "envFile": "gone"}}, "No such file"),
-        ({"a": {"envFile": "~no-such-user/.env", "command": "x"}}, "No such file"),
-        ({"a": {"url": "host/?key=hunter2"}}, "must be an http:// or https:// address"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -115,6 +106,95 @@ def test_a_malformed_file_gets_a_message_with_its_path_and_cause(content, cause,
     assert str(caught.value).startswith(f"{tmp_path / '.mcp.json'}: ")
     assert cause in str(caught.value)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ("hunter2", "it must be an object"),
+        ({}, 'give it either a "command" or a "url"'),
+        ({"type": "http", "url": ""}, "its URL is not filled in"),
+        ({"command": "x", "args": "hunter2"}, '"args" must be a list'),
+        ({"command": "x", "env": {"K": ["hunter2"]}}, '"env" may hold only strings'),
+        ({"command": "x", "disabled": "false"}, '"disabled" must be true or false'),
+        ({"command": "x", "type": "http"}, "'http' does not go with a command"),
+        ({"command": "x", "type": "pigeon"}, '"type" must be'),
+        ({"command": "x", "envFile": "~no-such-user/.env"}, "No such file"),
+        ({"url": "unix:///hunter2.sock"}, "must be an http:// or https:// address"),
+        ({"url": "https://a.test:hunter2"}, "must be an http:// or https:// address"),
+        ({"url": "https://a.test", "oauth": "hunter2"}, '"oauth" must be an object'),
+        ({"url": "https://a.test", "oauth": {"grantType": "client_credentials"}}, 'needs "clientId"'),
+        ({"url": "https://a.test", "oauth": {"callbackPort": 99999}}, "must be a port number"),
+        ({"command": "x", "env": {"A": "hunter2\0"}}, "no NUL character"),
+        ({"command": "x", "sandboxEnabled": True}, '"sandboxEnabled" restricts it'),
+        ({"command": "x", "excludeTools": ["wipe"]}, "denied_tools or --deny"),
+        ({"command": "x", "includeTools": []}, "allowed_tools or --allow"),
+        ({"command": "x", "tools": ["look"]}, '"tools" restricts it'),
+    ],
+)
+def test_an_entry_that_cant_be_used_is_left_out_alone(entry, cause, read, caplog):
+    assert [server.name for server in read({"mcpServers": {"a": entry, **GIT}})] == ["git"]
+    [warning] = caplog.messages
+    assert "MCP server 'a' is left out" in warning
+    assert cause in warning
+    assert "hunter2" not in warning
+
+
+def test_of_two_entries_with_one_name_neither_is_guessed(read, caplog):
+    text = '{"mcpServers": {"a": {"command": "x"}, "a": {"command": "y"}, "b": {"command": "z"}}}'
+    assert [server.name for server in read(text)] == ["b"]
+    assert "'a' is left out: it is defined twice" in caplog.text
+
+
+def test_other_clients_spellings_are_read(read, caplog, monkeypatch):
+    monkeypatch.setenv("SET", "value")
+    entries = {
+        "gemini": {"httpUrl": "https://a.test/sse", "excludeTools": []},
+        "windsurf": {"serverUrl": "https://a.test/mcp", "sandboxEnabled": False},
+        "copilot": {"type": "local", "command": "x", "url": "", "tools": ["*"]},
+        "opencode": {"type": "local", "command": ["npx", "-y"], "environment": {"A": "{env:SET}"}},
+    }
+    assert [(s.transport, s.url or s.command, s.args, s.env) for s in read({"mcp": entries})] == [
+        ("http", "https://a.test/sse", (), {}),
+        ("http", "https://a.test/mcp", (), {}),
+        ("stdio", "x", (), {}),
+        ("stdio", "npx", ("-y",), {"A": "value"}),
+    ]
+    assert not caplog.records
+
+
+def test_each_clients_own_rules_hold_in_its_files(read, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("SET", "value")
+    servers = {name: {"command": "x", "env": {"A": "$SET"}} for name in "abc"}
+    lists = {"mcp": {"allowed": ["a", "b"], "excluded": ["b"]}}
+    [gemini] = read({"mcpServers": servers, **lists}, ".gemini/settings.json")
+    assert (gemini.name, gemini.env, gemini.cwd, caplog.text) == ("a", {"A": "value"}, None, "")
+    code = read({"servers": servers}, ".vscode/mcp.json")[0]
+    assert (code.env, code.cwd) == ({"A": "$SET"}, tmp_path)
+    assert "write ${SET}" in caplog.text
+
+
+def test_a_login_is_for_servers_with_no_credentials_of_their_own(read):
+    url, given = "https://a.test/mcp", {"clientId": "id", "callbackPort": "8080", "scopes": "read write"}
+    registered, plain, *others = read(
+        {
+            "registered": {"url": url, "oauth": given},
+            "plain": {"url": url},
+            "off": {"url": url, "oauth": False},
+            "header": {"url": url, "headers": {"authorization": "Bearer x"}},
+            "password": {"url": "https://me:pw@a.test"},
+        }
+    )
+    oauth = registered.oauth
+    assert (oauth.client_id, oauth.scopes) == ("id", ("read", "write"))
+    assert oauth.redirect_uri == "http://localhost:8080/callback"
+    assert plain.oauth
+    assert [server.oauth for server in others] == [None] * 3
+
+
+def test_single_quotes_and_bare_keys_are_read(read):
+    (server,) = read("""{a: {command: 'say "it\\'s"', args: ["b: 1,]", '//',/* , */],},}""")
+    assert (server.command, server.args) == ('say "it\'s"', ("b: 1,]", "//"))
 
 
 def test_a_missing_file_is_named(tmp_path):
@@ -129,6 +209,18 @@ def test_a_missing_file_is_named(tmp_path):
         ({"command": "x", "args": ["-y", Path("a.py")]}, f"args[1] must be a string, not {type(Path()).__name__}"),
         ({"command": "x", "args": "hunter2"}, '"args" must be a list of strings, not one string'),
         ({"command": "x", "secrets": "hunter2"}, '"secrets" must be a list of strings, not one string'),
+        ({"command": "x", "args": None}, '"args" must be a list of strings, not NoneType'),
+        ({"command": "x", "env": ["A=b"]}, '"env" must be a dict, not list'),
+        ({"command": "x", "description": ["a"]}, '"description" must be a string, not list'),
+        ({"command": "x", "connect_timeout": "60"}, '"connect_timeout" must be a number, not str'),
+        ({"command": "x", "connect_timeout": True}, '"connect_timeout" must be a number, not bool'),
+        ({"command": "x", "always_load": ["a"]}, '"always_load" must be True, False or None, not list; to pin'),
+        ({"command": "x", "tools": ["a"]}, '"tools" must be a dict, not list'),
+        ({"command": "x", "tools": {"a": True}}, "tools['a'] must be a dict, not bool"),
+        ({"command": "x", "tools": {"a": {"pinned": "no"}}}, "tools['a']['pinned'] must be True or False, not str"),
+        ({"command": "x", "tools": {"a": {"pin": True}}}, "tools['a'] has no setting 'pin'"),
+        ({"command": "x", "tools": {"a": {"timeout": 0}}}, "tools['a']['timeout'] must be above 0"),
+        ({"url": "https://a.test", "auth": "hunter2"}, '"auth" must be an httpx2.Auth'),
         ({"command": "x", "env": {"PORT": 80}}, "env['PORT'] must be a string, not int"),
         ({"url": "https://a.test", "headers": {"X-Key": None}}, "headers['X-Key'] must be a string, not NoneType"),
     ],
@@ -136,7 +228,7 @@ def test_a_missing_file_is_named(tmp_path):
 def test_a_value_of_the_wrong_type_in_code_is_named(fields, problem):
     with pytest.raises(ConfigError) as caught:
         McpServer("a", **fields)
-    assert str(caught.value) == f"MCP server 'a': {problem}"
+    assert str(caught.value).startswith(f"MCP server 'a': {problem}")
 
 
 def test_one_auth_cannot_serve_many_identities():

@@ -7,7 +7,7 @@ import pytest
 from warmloop.policies.permissions import Permissions
 from warmloop.tools.cache import cache_dir
 from warmloop.tools.catalog import Catalog
-from warmloop.tools.mcp import Connections, McpServer, connections, link, session, stdio, upstream
+from warmloop.tools.mcp import Connections, McpServer, channel, connections, link, paging, session, stdio, upstream
 from warmloop.tools.tool import ToolError
 
 
@@ -105,7 +105,7 @@ async def test_a_crash_shows_nobody_what_the_server_printed_about_calls(rough, s
 async def test_an_answer_that_breaks_the_protocol_still_ends_its_call(rough, serving):
     async with serving(rough().server()) as served:
         assert [await served.text("reply", result=each) for each in (None, "bare")] == ["(no output)", "bare"]
-        with pytest.raises(ToolError, match=r"refused the call: .*out of stock"):
+        with pytest.raises(ToolError, match=r"ended in an error: .*out of stock"):
             await served.call("reply", error=["out of stock"])
         with pytest.raises(ToolError, match=r"sent no valid result\. The outcome is unknown"):
             await served.call("reply", result={"resultType": "input_required"})
@@ -166,7 +166,7 @@ async def test_a_secret_that_a_server_repeats_is_neither_cached_nor_shown_in_err
     secret = 'pä"ss-word'
     program = rough(tools=tools("reply", description=f"Logged in with {secret}"))
     async with serving(program.server(env={"PASSWORD": secret})) as served:
-        with pytest.raises(ToolError, match=r"^MCP server 'rough' refused the call: \*\*\* is wrong$"):
+        with pytest.raises(ToolError, match=r"'rough' ended in an error: \*\*\* is wrong\. The"):
             await served.call("reply", error=f"{secret} is wrong")
         failed = {"isError": True, "content": [{"type": "text", "text": f"{secret} is wrong"}]}
         assert await served.text("reply", result=failed) == "*** is wrong"
@@ -175,7 +175,7 @@ async def test_a_secret_that_a_server_repeats_is_neither_cached_nor_shown_in_err
 
 async def test_pages_are_followed_and_a_malformed_tool_spoils_no_other(rough, serving, caplog):
     odd = [{"name": "untyped", "inputSchema": {"properties": {}}, "annotations": 1}, {"inputSchema": {}}, 7]
-    listed = [*tools("a", "b"), *odd, *tools("text", inputSchema="oops"), *tools("a", "z")]
+    listed = [*tools("a", "b"), *odd, *tools("text", inputSchema="oops"), *tools("a", "z", title="Later")]
     async with serving(rough(tools=listed, page=3).server()) as served:
         assert served.names == ["a", "b", "untyped", "text", "z"]
     assert "2 tools with no name" in caplog.text
@@ -185,15 +185,15 @@ async def test_pages_are_followed_and_a_malformed_tool_spoils_no_other(rough, se
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"endless": True}, "its tool list has more than the limit of 5 pages"),
+        ({"endless": True}, "its list of tools has more than the limit of 5 pages"),
         ({"tools": tools(*"abcdef")}, "it lists more than the limit of 5 tools"),
         ({"instructions": "x" * 3_000_000}, "it sent a message of over 1 MB"),
     ],
     ids=["pages", "tools", "bytes"],
 )
 async def test_a_list_past_a_limit_is_refused(settings, cause, rough, serving, monkeypatch):
-    monkeypatch.setattr(session, "MAX_PAGES", 5)
-    monkeypatch.setattr(session, "MAX_TOOLS", 5)
+    monkeypatch.setattr(paging, "MAX_PAGES", 5)
+    monkeypatch.setattr(paging, "MAX_ITEMS", 5)
     monkeypatch.setattr(stdio, "MAX_MESSAGE_BYTES", 1 << 20)
     async with serving(rough(**settings).server()) as served:
         assert cause in served.connections.failures["rough"]
@@ -215,7 +215,7 @@ async def test_a_change_made_by_a_call_is_listed_when_it_returns(rough, serving)
 
 
 async def test_a_failed_relisting_keeps_the_old_tools_and_the_connection(rough, serving, monkeypatch, eventually):
-    monkeypatch.setattr(session, "MAX_PAGES", 5)
+    monkeypatch.setattr(paging, "MAX_PAGES", 5)
     monkeypatch.setattr(link, "RELIST_RETRY_SECONDS", 0.05)
     program = rough()
     async with serving(program.server()) as served:
@@ -230,15 +230,11 @@ async def test_a_failed_relisting_keeps_the_old_tools_and_the_connection(rough, 
 @pytest.mark.parametrize(("always_load", "pinned"), [(None, ["b"]), (True, ["a", "b"]), (False, [])])
 async def test_a_servers_always_load_overrides_a_tools(always_load, pinned, rough, serving):
     listed = [
-        *tools("a", annotations={"idempotentHint": True}),
+        *tools("a"),
         *tools("b", _meta={"anthropic/alwaysLoad": True}),
     ]
     async with serving(rough(tools=listed).server(always_load=always_load)) as served:
         assert [tool.name for tool in served.catalog if tool.pinned] == pinned
-        assert [(tool.idempotent, tool.read_only) for tool in served.catalog] == [
-            (True, False),
-            (False, False),
-        ]
 
 
 async def test_an_unknown_block_and_a_cut_character_break_nothing(rough, serving):
@@ -255,3 +251,59 @@ async def test_real_tools_arrive_as_sent_even_with_a_string_for_a_schema(rough, 
     listed = [{"name": f"t{number}", "inputSchema": schema} for number, schema in enumerate(sent)]
     async with serving(rough(tools=listed, page=200).server()) as served:
         assert [tool.input_schema for tool in served.catalog] == sent
+
+
+@pytest.mark.parametrize(("probe", "starts"), [("dies", 2), ("ignores", 1), ("sulks", 2)])
+async def test_a_server_that_cant_take_the_new_greeting_gets_the_old(
+    probe, starts, rough, serving, caplog, monkeypatch
+):
+    monkeypatch.setattr(session, "SIDE_REQUEST_SECONDS", 0.1)
+    program = rough(probe=probe)
+    async with serving(program.server()) as served:
+        assert await served.text("reply") == "done"
+    assert len(program.started) == starts
+    async with serving(program.server()) as served:
+        assert await served.text("reply") == "done"
+    assert len(program.started) == starts + 1
+    assert not caplog.records
+
+
+ANSWER = '{"jsonrpc": "2.0", "id": ID, "result": {"content": [{"type": "text", "text": "real"}]}}'
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        f"working...{ANSWER}",
+        f"\r{{50%}} {{'id': 1}} {ANSWER} done",
+        f'{{"level": "info"}}{ANSWER}',
+        f'{{"jsonrpc": "2.0", "method": "notifications/progress"}}{ANSWER}',
+        f"sending {ANSWER[:50]}\n{ANSWER}",
+        f'got {{"jsonrpc": "2.0", "id": ID, "method": "tools/call"}}\n{ANSWER}',
+    ],
+)
+async def test_an_answer_is_found_among_stray_output(printed, rough, serving, monkeypatch):
+    monkeypatch.setattr(channel, "UNREADABLE_GRACE_SECONDS", 3600)
+    async with serving(rough().server()) as served:
+        assert await served.text("reply", printed=printed) == "real"
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        ANSWER[:-3],
+        ANSWER.replace("real", "two\nlines"),
+        '{"result": {"id": 99, "text": "two\nlines"}, "jsonrpc": "2.0", "id": ID}',
+        '{"jsonrpc": "2.0", "id": ID}',
+        '{"jsonrpc": "2.0", "id": ID, "result": ' + "[" * 5000 + "]" * 5000 + "}",
+    ],
+    ids=["cut short", "raw newline", "id last", "no result", "too deep"],
+)
+async def test_an_unreadable_answer_fails_its_call_alone(printed, rough, serving, monkeypatch):
+    monkeypatch.setattr(channel, "UNREADABLE_GRACE_SECONDS", 0)
+    program = rough()
+    async with serving(program.server()) as served:
+        with pytest.raises(ToolError, match=r"not valid JSON-RPC\. The outcome is unknown"):
+            await served.call("reply", printed=printed)
+        assert await served.text("reply") == "done"
+    assert len(program.started) == 1

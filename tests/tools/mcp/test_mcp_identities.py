@@ -4,12 +4,13 @@ import logging
 import anyio
 import pytest
 from mcp.client.auth import OAuthClientProvider
-from mcp.client.oauth import BearerAuth, ClientCredentialsAuth
+from mcp.client.oauth import BearerAuth, BrowserAuth, ClientCredentialsAuth
 from mcp.shared.auth import OAuthClientMetadata
+from oauth_kit import Browser, GuardedServer
 
 from warmloop import ConfigError
 from warmloop.tools.cache import cache_dir
-from warmloop.tools.mcp import link
+from warmloop.tools.mcp import link, upstream
 from warmloop.tools.tool import ToolError
 
 USERS = [f"user-{number}-token" for number in range(12)]
@@ -127,3 +128,25 @@ async def test_the_sdks_older_oauth_logs_nothing_about_a_failed_login(shop, serv
     async with serving(shop.server(auth=auth)) as served:
         assert "is down" in served.connections.failures["shop"]
     assert not [record.name for record in caplog.records if record.name.startswith(("mcp", "http"))]
+
+
+@pytest.mark.parametrize("user", ["declines", "is away"])
+async def test_an_unfinished_login_in_code_opens_no_second_page(user, serving, eventually, monkeypatch, skip_ahead):
+    monkeypatch.setattr(upstream, "FIRST_BACKOFF_SECONDS", 0.01)
+    opened, attempts, connect = [], [], link.Link._connect
+    monkeypatch.setattr(link.Link, "_connect", lambda self: attempts.append(self) or connect(self))
+
+    async def open_url(url):
+        opened.append(url)
+        if user == "declines":
+            await anyio.to_thread.run_sync(Browser().open, url)
+        else:
+            skip_ahead(31)
+
+    with GuardedServer() as web:
+        web.user_agrees = False
+        server = web.server(auth=BrowserAuth("test", open_url=open_url), connect_timeout=30)
+        async with serving(server) as served:
+            await eventually(lambda: len(attempts) >= 4)
+            assert served.connections.failures["web"].endswith("it needs a login")
+    assert len(opened) == 1

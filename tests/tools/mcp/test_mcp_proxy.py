@@ -155,3 +155,13 @@ async def test_a_config_that_lists_the_proxy_itself_starts_no_chain_of_them(tmp_
     async with await anyio.open_process([WARMLOOP, *arguments], stdout=subprocess.DEVNULL) as process:
         with anyio.fail_after(30):
             assert b"lists the proxy that serves it" in await process.stderr.receive()
+
+
+async def test_a_result_that_the_clients_revision_lacks_still_arrives(rough, config):
+    marked = {"name": "share", "_meta": {"anthropic/requiresUserInteraction": True}}
+    servers = config(rough(tools=[*TOOLS, marked]).server())
+    async with proxy(servers, "--allow", "mcp__rough", mode="legacy") as client:
+        for result, shown in [({"structuredContent": [1, 2]}, "[1,2]"), ({"content": [{"type": "x"}]}, '{"type":"x"}')]:
+            relayed = await call(client, "mcp__rough__reply", result=result)
+            assert (relayed.is_error, relayed.content[0].text) == (False, shown)
+        assert "needs a person's consent" in await refusal(client, "mcp__rough__share")

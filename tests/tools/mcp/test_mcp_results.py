@@ -1,5 +1,6 @@
 import base64
 import io
+import json
 import random
 
 import pytest
@@ -107,3 +108,45 @@ def test_an_error_holds_only_text_and_a_result_at_most_twenty_images():
     content = to_content({"content": [image(picture())], "isError": True})
     assert (content.is_error, [block["type"] for block in content.blocks]) == (True, ["text"])
     assert [type(block) for block in shown(*[image(picture())] * 21)] == [dict] * 20 + [str]
+
+
+PDF = b"%PDF-1.4\n1 0 obj <</Type /Page>> endobj\n%%EOF"
+
+
+def test_a_copy_of_the_blocks_with_nulls_is_shown_once():
+    content = [text("Rendered."), image(picture())]
+    copy = {"result": [block | {"annotations": None} for block in content]}
+    assert shown(*content, structuredContent=copy) == shown(*content)
+
+
+def test_long_values_in_structured_content_are_neither_repeated_nor_shown_as_base64():
+    photo, report = picture(size=(50, 50)), "word " * 100
+    structured = {"report": report, "photo": f"data:image/png;base64,{encoded(photo)}", "width": 50}
+    *_, rest = shown(text(report), image(photo), structuredContent=structured)
+    assert rest == '{"report":"[as above]","photo":"[as above]","width":50}'
+
+    noise = random.Random(0).randbytes(6000)
+    said, source, note = shown(structuredContent={"photo": encoded(photo), "zip": encoded(noise)})
+    assert said == '{"photo":"[Resource #1, below]","zip":"[Resource #2, below]"}'
+    assert (source["data"], note) == (encoded(photo), "[Resource #2 not shown: unknown type, 6,000 bytes]")
+    assert shown({"type": "video", "data": encoded(noise)}) == ['{"type":"video","data":"[binary data not shown]"}']
+
+
+@pytest.mark.parametrize("value", ["ACGT" * 2000, "0a1f" * 2000, "Ab1\nCde2\n" * 1000, "Ab1c" * 200])
+def test_text_that_only_resembles_binary_data_is_kept(value):
+    assert json.loads(shown(structuredContent={"value": value})[0]) == {"value": value}
+
+
+def test_a_pdf_is_a_document_unless_the_api_would_refuse_it():
+    def resource(data):
+        return {"type": "resource", "resource": {"uri": "a.pdf", "blob": encoded(data)}}
+
+    assert shown(resource(PDF)) == [{"type": "base64", "media_type": "application/pdf", "data": encoded(PDF)}]
+    assert all("not shown" in said for said in shown(resource(PDF[:20]), resource(PDF + b"/Encrypt")))
+
+
+def test_structured_content_that_is_nested_too_deeply_fails_no_call():
+    deep = []
+    for _ in range(2000):
+        deep = [deep]
+    assert shown(text("made"), structuredContent=deep)[0] == "made"

@@ -30,7 +30,7 @@ async def test_a_server_is_called_changed_killed_and_called_again(shop, serving,
         with TracerProvider().get_tracer("test").start_as_current_span("call") as span:
             request = json.loads(await served.text("caller"))
         assert f"{span.get_span_context().trace_id:032x}" in request["traceparent"]
-        assert (request["revision"] < "2026") == (shop.transport == "legacy-http")
+        assert (request["revision"] < "2026") == (shop.transport in ("legacy-http", "sse"))
 
         await served.call("stock", name="refund")
         await eventually(lambda: "refund" in served.names)
@@ -63,7 +63,7 @@ async def test_a_status_from_a_gateway_says_whether_the_call_may_have_run(shop, 
     async with serving(shop.server()) as served:
         before = shop.charges
         shop.answer_next_post_with(502)
-        with pytest.raises(ToolError, match=r"HTTP 502 Bad Gateway. The outcome is unknown"):
+        with pytest.raises(ToolError, match=r"HTTP 502 Bad Gateway: From the gateway. The outcome is unknown"):
             await served.call("charge")
         assert shop.charges == before
 
@@ -71,9 +71,10 @@ async def test_a_status_from_a_gateway_says_whether_the_call_may_have_run(shop, 
         for status in (404, 400):
             before = shop.charges
             shop.answer_next_post_with(status)
-            if shop.transport == "http":
-                with pytest.raises(ToolError, match=f"refused the call .*HTTP {status}"):
+            if shop.transport == "http" or status == 400:
+                with pytest.raises(ToolError, match=f"refused the call: .*HTTP {status} .*: From the gateway"):
                     await served.call("charge")
+                assert shop.charges == before
             else:  # the session has expired, so the call goes to a new one
                 assert await served.text("charge") == "charged"
                 assert shop.charges == [*before, "answer"]

@@ -95,7 +95,7 @@ async def _resolve(run: Run, logged: Call) -> _Job:
     if is_builtin and name != _CALL:
         arguments = _builtin(name).mend(arguments)
     denial = None
-    if logged.started and not (tool and (tool.idempotent or tool.read_only)):
+    if logged.started and not (tool and (tool.idempotent or (tool.read_only and not tool.third_party))):
         denial = _UNKNOWN_OUTCOME
     elif not logged.is_whole:
         denial = "This call was not run, because its input was cut off or was not valid JSON. Send it again."

@@ -36,7 +36,7 @@ async def _search(run: Run, call_id: str, arguments: Json) -> None:
     if left_out := [each.tool for each in new if each not in found]:
         remarks.append(lookup.not_loaded(left_out))
     if missed:
-        remarks.append(lookup.nothing_for(catalog, run.permissions, missed, session.connections.failures))
+        remarks.append(lookup.nothing_for(catalog, run.permissions, missed, session.connections.down))
     content = (text_block("\n".join(remarks)),) if remarks else ()
     ids = tuple(tool.id for tool in recalled)
     run.record(Answer(call_id, content, found=tuple(found), recalled=ids, missed=tuple(missed)))

@@ -2,6 +2,7 @@
 
 from warmloop.tools.mcp.config import mcp_servers
 from warmloop.tools.mcp.connections import Connections
+from warmloop.tools.mcp.question import Question
 from warmloop.tools.mcp.server import McpServer
 
-__all__ = ["Connections", "McpServer", "mcp_servers"]
+__all__ = ["Connections", "McpServer", "Question", "mcp_servers"]

@@ -7,6 +7,7 @@ from anyio.abc import TaskStatus
 
 from warmloop.policies.permissions import Permissions
 from warmloop.tools.catalog import Catalog
+from warmloop.tools.mcp.question import Elicit
 from warmloop.tools.mcp.server import McpServer
 from warmloop.tools.mcp.upstream import Upstream
 
@@ -21,14 +22,27 @@ class Connections:
     A server that is denied as a whole is never started. Without `trust_cache`, every other is asked for its tools.
     """
 
-    def __init__(self, catalog: Catalog, permissions: Permissions = _NO_RULES, *, trust_cache: bool = True) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        permissions: Permissions = _NO_RULES,
+        *,
+        trust_cache: bool = True,
+        elicit: Elicit | None = None,
+    ) -> None:
         self._trust_cache = trust_cache
         failures: dict[str, str] = {}
         self.failures: Mapping[str, str] = failures
         """For each server that is down now, one line that names it and says why."""
         denied = permissions.denies_server
         servers = [server for server in catalog.servers if isinstance(server, McpServer)]
-        self._upstreams = [Upstream(server, catalog, failures) for server in servers if not denied(server.name)]
+        self._upstreams = [Upstream(each, catalog, failures, elicit) for each in servers if not denied(each.name)]
+
+    @property
+    def down(self) -> dict[str, str]:
+        """`failures` for the model. A remote server's may hold a remedy, but a program's stderr is left out."""
+        remote = {each.server.name for each in self._upstreams if each.server.url}
+        return {name: line if name in remote else "" for name, line in self.failures.items()}
 
     async def serve(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         """Load the cached tool lists, report started, and keep the servers until cancelled."""
@@ -43,14 +57,17 @@ class Connections:
         await _listed([each for each in self._upstreams if everything or each.server.always_load], everything)
 
     async def settled(self) -> None:
-        """Wait briefly for the servers that have no tool list yet."""
+        """Wait briefly for the servers that have no tool list yet, or one past its time to live."""
         await _listed(self._upstreams, to_the_end=False)
 
 
 async def _listed(upstreams: list[Upstream], to_the_end: bool) -> None:
-    if unlisted := [upstream for upstream in upstreams if not upstream.is_listed]:
+    if waited_for := [upstream for upstream in upstreams if not upstream.is_listed or upstream.is_stale]:
         async with anyio.create_task_group() as tasks:
-            for upstream in unlisted:
-                # A server's own timeout then comes first, and leaves the cause in `failures`.
-                longer = upstream.server.connect_timeout if to_the_end else 0
-                tasks.start_soon(upstream.listed, PATIENCE_SECONDS + longer)
+            for upstream in waited_for:
+                if upstream.is_listed:
+                    tasks.start_soon(upstream.refresh)
+                else:
+                    # A server's own timeout then comes first, and leaves the cause in `failures`.
+                    longer = upstream.server.connect_timeout if to_the_end else 0
+                    tasks.start_soon(upstream.listed, PATIENCE_SECONDS + longer)

@@ -10,16 +10,18 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 import anyio
+from anyio.abc import TaskGroup
 
 from warmloop.conversation.encoding import Json
 from warmloop.telemetry import spans
 from warmloop.telemetry.logs import get_logger
-from warmloop.tools.mcp.listing import Listing
-from warmloop.tools.mcp.server import McpServer, ServerError
+from warmloop.tools.mcp.listing_file import Listing
+from warmloop.tools.mcp.question import Elicit
+from warmloop.tools.mcp.server import McpServer, Memory, ServerError
 from warmloop.tools.threads import in_thread
-from warmloop.tools.tool import Content
 
 if TYPE_CHECKING:
+    from warmloop.tools.mcp.results import ServerResult
     from warmloop.tools.mcp.session import Session
 
 log = get_logger(__name__)
@@ -48,7 +50,10 @@ def _import(module: str) -> None:
 class Link:
     """Connects as one identity. Given `on_listing`, it also lists the tools and follows their changes."""
 
-    def __init__(self, server: McpServer, identity: Identity, on_listing: OnListing | None) -> None:
+    def __init__(
+        self, server: McpServer, identity: Identity, on_listing: OnListing | None, memory: Memory, elicit: Elicit | None
+    ) -> None:
+        self._memory, self._elicit = memory, elicit
         self._server, self.identity, self._on_listing = server, identity, on_listing
         self._session: Session | None = None
         self._scope = anyio.CancelScope()
@@ -57,6 +62,7 @@ class Link:
         """Set once it is connected, or has failed to."""
         self.ended = anyio.Event()
         self.failure = "the agent has closed its connection"
+        self.retry_after = 0.0
         self.users = 0
 
     @property
@@ -74,45 +80,68 @@ class Link:
                     await self._connect()
         except Exception as error:  # one server's fault must never reach the agent's task group
             self.failure = str(error) if isinstance(error, ServerError) else type(error).__name__
+            self.retry_after = error.retry_after if isinstance(error, ServerError) else 0
             on_failure(self)
         finally:
             self.ended.set()
             self.tried.set()
 
     async def _connect(self) -> None:
+        """Greet the server as worked last time, and if that fails, start again in the other way."""
         # The SDK takes a second to import, which the event loop can't spare.
-        await in_thread(_import, "warmloop.tools.mcp.session")
+        await in_thread(_import, "warmloop.tools.mcp.calling")
         from warmloop.tools.mcp.session import Session
 
-        session = Session(self._server, dict(self.identity))
+        # SSE was retired before the newer greeting came.
+        old_handshake = self._memory.old_handshake or self._server.transport == "sse"
         with (
             spans.mcp_connection(self._server.name) as connected,
             anyio.move_on_after(self._server.connect_timeout) as starting,
         ):
-            async with session.open(), anyio.create_task_group() as tasks:
-                if self._on_listing:
-                    tasks.start_soon(session.listen, subscribed := anyio.Event())
-                    with anyio.move_on_after(1):
-                        await subscribed.wait()
-                    subscribed.set()
-                    await self._on_listing(await session.list_tools())
-                    tasks.start_soon(self._follow_changes, session, self._on_listing)
-                starting.deadline = math.inf
-                self._session = session
-                self.tried.set()
-                connected()
-                await session.channel.closed.wait()
-                raise ServerError("the connection closed")
+            first_failure = None
+            for old in (old_handshake, not old_handshake):
+                session = Session(self._server, dict(self.identity), self._memory, self._elicit)
+                try:
+                    async with session.open(old_handshake=old), anyio.create_task_group() as tasks:
+                        self._memory.old_handshake = not session.is_modern
+                        await self._list(session, tasks)
+                        starting.deadline = math.inf
+                        self._session = session
+                        self.tried.set()
+                        connected()
+                        await session.channel.closed.wait()
+                        raise ServerError("the connection closed")
+                except ServerError as error:
+                    if not session.handshake_failed:
+                        raise
+                    if first_failure:
+                        raise first_failure from None
+                    first_failure = error
+        if session.handshake_failed:  # it may hang on one greeting only
+            self._memory.old_handshake = not old
         raise ServerError(session.explain(ServerError(f"it gave no answer in {self._server.connect_timeout:g} s")))
 
+    async def _list(self, session: Session, tasks: TaskGroup) -> None:
+        from warmloop.tools.mcp.fetching import list_tools
+
+        if self._on_listing:
+            tasks.start_soon(session.listen, subscribed := anyio.Event())
+            with anyio.move_on_after(1):
+                await subscribed.wait()
+            subscribed.set()
+            await self._on_listing(await list_tools(session))
+            tasks.start_soon(self._follow_changes, session, self._on_listing)
+
     async def _follow_changes(self, session: Session, publish: OnListing) -> None:
+        from warmloop.tools.mcp.fetching import list_tools
+
         while True:
             await session.changed.wait()
             relisting = self._relisting = self._relisting or anyio.Event()
             pause = RELIST_PAUSE_SECONDS
             try:
                 with anyio.fail_after(self._server.connect_timeout):
-                    await publish(await session.list_tools())
+                    await publish(await list_tools(session))
             except (ServerError, TimeoutError, ValueError) as error:
                 # Calls may still work, so the connection and the old list stay.
                 log.info("MCP server %r keeps its old tool list: %s", self._server.name, session.explain(error))
@@ -122,12 +151,14 @@ class Link:
             relisting.set()
             await anyio.sleep(pause)
 
-    async def call(self, name: str, arguments: Json) -> Content | None:
+    async def call(self, method: str, name: str, arguments: Json) -> ServerResult | None:
         """Call a tool. None means that the link is down, and that the call is known not to have run."""
         await self.tried.wait()
         if not (self._session and self.usable):
             return None
-        content = await self._session.call(name, arguments)
+        from warmloop.tools.mcp.calling import call
+
+        content = await call(self._session, method, name, arguments)
         # If the call changed the tools, the next search should find the new ones.
         if self._on_listing and self._session.changed.is_set():
             self._relisting = self._relisting or anyio.Event()
@@ -135,6 +166,14 @@ class Link:
             with anyio.move_on_after(RELIST_WAIT_SECONDS):
                 await self._relisting.wait()
         return content
+
+    def relist(self) -> None:
+        if self._session:
+            self._session.changed.set()
+
+    @property
+    def hears_of_changes(self) -> bool:
+        return self._session is not None and self._session.is_subscribed
 
     @property
     def connected_once(self) -> bool:

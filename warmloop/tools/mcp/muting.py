@@ -51,6 +51,18 @@ def muted() -> Iterator[None]:
         _caller.reset(token)
 
 
+@contextmanager
+def unmuted() -> Iterator[None]:
+    """For the application's own code, when the SDK calls back."""
+    attached = context.attach(_caller.get() or context.Context())
+    token = _caller.set(None)
+    try:
+        yield
+    finally:
+        _caller.reset(token)
+        context.detach(attached)
+
+
 async def seal_span(message: MCPMessage[Any], call_next: SendNext) -> Json:
     """Middleware that sends our own trace context, and ends the SDK's span before it can record an error's text."""
     if message.is_notification:

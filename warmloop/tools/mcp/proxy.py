@@ -3,6 +3,7 @@
 A call meets the agent's rules in the agent's order. There is nobody here to ask, so what isn't allowed is refused.
 """
 
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -12,8 +13,8 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import NotificationOptions, Server
 from mcp.server.stdio import stdio_server
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
+from mcp_types.methods import validate_server_result
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
-from pydantic import ValidationError
 
 from warmloop.conversation.encoding import Json, plain_copy, to_text
 from warmloop.policies.permissions import Permissions
@@ -28,6 +29,7 @@ from warmloop.tools.tool import Tool, ToolError
 log = get_logger(__name__)
 
 FIND, CALL = "find_tools", "call_tool"
+_RELAYED = ("content", "structuredContent")
 
 
 class Proxy:
@@ -76,7 +78,7 @@ class Proxy:
                 found, text = await self._find(self._search.read(call[1] or {}))
                 result = _text(text)
             else:
-                result = await self._call(call[0], call[1] or {})
+                result = await self._call(call[0], call[1] or {}, context.protocol_version)
         except (ToolError, InvalidArgumentsError) as error:
             result = _text(str(error), is_error=True)
         if self._list_found and self._update_list(found):
@@ -105,10 +107,10 @@ class Proxy:
         if left_out := [tool.wire_name for tool in (*hits, *runners_up) if tool not in found]:
             lines.append(lookup.not_loaded(left_out))
         if missed:
-            lines.append(lookup.nothing_for(catalog, permissions, missed, self._connections.failures))
+            lines.append(lookup.nothing_for(catalog, permissions, missed, self._connections.down))
         return found, "\n".join(lines)
 
-    async def _call(self, name: str, arguments: Json) -> types.CallToolResult:
+    async def _call(self, name: str, arguments: Json, revision: str) -> types.CallToolResult:
         if not self._catalog.get(name):
             await self._connections.settled()
         tool = self._catalog.get(name)
@@ -121,15 +123,9 @@ class Proxy:
             raise ToolError(f"{error}\n{to_text(tool.wire.definition)}") from None
         if not self._permissions.allows(tool):
             raise ToolError(f"This call was not run. To allow it, the user must add --allow {tool.id!r} to the proxy.")
-        result: ServerResult = await tool.handler(arguments)
-        if not result.is_error:  # an error's blocks have had the config's secrets taken out
-            try:
-                return _result(
-                    {key: result.sent[key] for key in ("content", "structuredContent") if key in result.sent}
-                )
-            except ValidationError:
-                pass
-        return _result({"content": [_content(block) for block in result.blocks], "isError": result.is_error})
+        if tool.needs_approval:
+            raise ToolError("This call was not run. The tool needs a person's consent, and the proxy can't ask for it.")
+        return _relayed(await tool.handler(arguments), revision)
 
     def _update_list(self, found: list[Tool]) -> bool:
         """Add these tools, follow the servers' changes to the others, and say whether the list is different."""
@@ -149,10 +145,25 @@ def _described(definition: Json, read_only: bool) -> types.Tool:
     return types.Tool(**plain_copy(definition), annotations=types.ToolAnnotations(read_only_hint=read_only))
 
 
+def _relayed(result: ServerResult, revision: str) -> types.CallToolResult:
+    """The result as it was sent, as far as the client's revision of MCP can take it."""
+    if not result.is_error:  # an error's blocks have had the config's secrets taken out
+        sent: Json = {"content": []}
+        sent |= {key: result.sent[key] for key in _RELAYED if result.sent.get(key) is not None}
+        with suppress(ValueError, RecursionError):
+            relayed = _result(sent)
+            validate_server_result("tools/call", revision, relayed.model_dump(by_alias=True, exclude_none=True))
+            return relayed
+    return _result({"content": [_content(block) for block in result.blocks], "isError": result.is_error})
+
+
 def _content(block: Json) -> Json:
     if block["type"] == "text":
         return block
-    return {"type": "image", "data": block["source"]["data"], "mimeType": block["source"]["media_type"]}
+    data, kind = block["source"]["data"], block["source"]["media_type"]
+    if block["type"] == "image":
+        return {"type": "image", "data": data, "mimeType": kind}
+    return {"type": "resource", "resource": {"uri": "attachment:document.pdf", "blob": data, "mimeType": kind}}
 
 
 def _text(text: str, is_error: bool = False) -> types.CallToolResult:

@@ -2,6 +2,8 @@
 
 import base64
 import json
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +12,11 @@ from warmloop.tools.images import image_block
 from warmloop.tools.tool import Content
 
 MAX_IMAGES = 20
+
+_SHORTEST_REPEAT = 200
+# Shorter base64 may be a cursor or a signature, which the model has to copy.
+_SHORTEST_BINARY = 4_000
+_BASE64 = re.compile(r"(?:data:(?P<type>[^,;]*)[^,]*;base64,)?(?P<data>[A-Za-z0-9+/\r\n]++={0,2})\s*")
 
 
 @dataclass(frozen=True)
@@ -25,53 +32,120 @@ def to_content(result: Json) -> ServerResult:
     is_error = result.get("isError") is True
     room = 0 if is_error else MAX_IMAGES  # an error result may hold only text
     blocks = []
+    try:
+        items = [*items, *_structured_items(result.get("structuredContent"), items)]
+    except RecursionError:
+        items = [*items, "[Its structured content is nested too deeply to show.]"]
     for item in items:
-        block = _block(item, images=room > 0)
-        room -= block["type"] == "image"
-        if block["type"] == "image" or block["text"].strip():
+        block = _block(item, media=room > 0)
+        room -= block["type"] != "text"
+        if block["type"] != "text" or block["text"].strip():
             blocks.append(block)
-    structured = result.get("structuredContent")
-    if structured is not None and not _repeats(structured, items):
-        blocks.append(_text(to_text(structured)))
     return ServerResult(blocks or [_text("The tool failed." if is_error else "(no output)")], is_error, result)
 
 
-def _block(item: Any, *, images: bool) -> Json:
+def _structured_items(structured: object, items: list[Any]) -> list[Json]:
+    """What `structuredContent` adds to the content: its JSON, and then the binary data that was in it."""
+    if structured is None or _repeats(structured, items):
+        return []
+    shown = {text for text in _strings(items) if len(text) >= _SHORTEST_REPEAT}
+    binaries: dict[str, Json] = {}
+
+    def shorten(text: str) -> str:
+        if text in shown or (text.startswith("data:") and text.rpartition(",")[2] in shown):
+            return "[as above]"
+        if match := _as_base64(text):
+            resource = {"uri": f"#{len(binaries) + 1}", "blob": text, "mimeType": match["type"]}
+            return f"[Resource {binaries.setdefault(text, resource)['uri']}, below]"
+        return text
+
+    text = to_text(_with_strings(structured, shorten))
+    return [_text(text), *({"type": "resource", "resource": each} for each in binaries.values())]
+
+
+def _as_base64(text: str) -> re.Match[str] | None:
+    match = _BASE64.fullmatch(text) if len(text) >= _SHORTEST_BINARY else None
+    # Digits, hex, DNA and lists of words are in its alphabet too.
+    is_mixed = match and all(re.search(kind, match["data"]) for kind in ("[A-Z]", "[a-z]", "[0-9]"))
+    is_wrapped_evenly = match and len(set(map(len, match["data"].split()[:-1]))) <= 1
+    return match if is_mixed and is_wrapped_evenly else None
+
+
+def _strings(value: object) -> list[str]:
+    found: list[str] = []
+    _with_strings(value, found.append)
+    return found
+
+
+def _with_strings(value: object, change: Callable[[str], object]) -> object:
+    match value:
+        case str():
+            return change(value)
+        case list():
+            return [_with_strings(each, change) for each in value]
+        case dict():
+            return {key: _with_strings(each, change) for key, each in value.items()}
+    return value
+
+
+def _block(item: Any, *, media: bool) -> Json:
     match item:
         case {"type": "text", "text": str(text)} | str(text):
             return _text(text)
         case {"type": "resource", "resource": {"text": str(text)} as resource}:
             return _text(f"[Resource {resource.get('uri')}]\n{text}")
         case {"type": "resource", "resource": {"blob": str(data)} as resource}:
-            return _binary(f"Resource {resource.get('uri')}", resource.get("mimeType"), data, images=images)
+            return _binary(f"Resource {resource.get('uri')}", resource.get("mimeType"), data, media=media)
         case {"type": "image" | "audio" as kind, "data": str(data)}:
-            return _binary(kind.capitalize(), item.get("mimeType"), data, images=images)
+            return _binary(kind.capitalize(), item.get("mimeType"), data, media=media)
         case {"type": "resource_link", "uri": str(uri)}:
             details = (item.get(key) for key in ("name", "mimeType", "description"))
             return _text(f"[Resource link {', '.join(str(part) for part in (uri, *details) if part)}]")
-    return _text(to_text(item))
+    return _text(to_text(_with_strings(item, lambda text: "[binary data not shown]" if _as_base64(text) else text)))
 
 
-def _binary(label: str, media_type: object, encoded: str, *, images: bool) -> Json:
+def _binary(label: str, media_type: object, encoded: str, *, media: bool) -> Json:
     try:
         data = base64.b64decode(encoded.rpartition(",")[2])  # some servers send a data: URL
     except ValueError:
         return _text(f"[{label} not shown: its data is not base64]")
-    if images and (image := image_block(data)):
+    if media and (image := image_block(data)):
         return image
-    if str(media_type).startswith("text/") or str(media_type).endswith(("json", "xml", "yaml")):
+    if media and _is_readable_pdf(data):
+        source = {"type": "base64", "media_type": "application/pdf", "data": base64.b64encode(data).decode()}
+        return {"type": "document", "source": source}
+    if str(media_type).startswith("text/") or str(media_type).endswith(("json", "xml", "yaml")) or _is_text(data):
         return _text(f"[{label}]\n{data.decode(errors='replace')}")
     return _text(f"[{label} not shown: {media_type or 'unknown type'}, {len(data):,} bytes]")
+
+
+def _is_readable_pdf(data: bytes) -> bool:
+    """The API refuses one that is cut short or encrypted."""
+    return data.startswith(b"%PDF-") and b"%%EOF" in data[-2048:] and b"/Encrypt" not in data
+
+
+def _is_text(data: bytes) -> bool:
+    text = data.decode(errors="replace")
+    return len(data) >= _SHORTEST_REPEAT and not re.search("[\0-\x08\ufffd]|^%PDF-", text)
 
 
 def _repeats(structured: object, items: list[Any]) -> bool:
     """Whether the content already says this. SDKs wrap a value that is no object in one with a single key."""
     texts = [item["text"] for item in items if isinstance(item, dict) and isinstance(item.get("text"), str)]
     values = [_parsed(text) for text in texts]
-    forms = [*texts, *values, texts, values, items] if items else []
-    if isinstance(structured, dict) and len(structured) == 1 and next(iter(structured.values())) in forms:
-        return True
-    return structured in forms
+    forms = [*texts, *values, texts, values] if items else []
+    readings = (
+        [structured, *structured.values()] if isinstance(structured, dict) and len(structured) == 1 else [structured]
+    )
+    # A copy of the blocks has nulls for the fields that they leave out.
+    copies = _without_nulls([items, *items]) if items else []
+    return any(each in forms or _without_nulls(each) in copies for each in readings)
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
 def _parsed(text: str) -> object:

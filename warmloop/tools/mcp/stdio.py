@@ -4,7 +4,6 @@ The SDK's own transport spares the children of a server that exits in good time,
 by asyncio's cancellation, buffers a line without limit, and logs a traceback for each stray one.
 """
 
-import json
 import math
 import os
 import signal
@@ -17,7 +16,6 @@ from anyio.abc import ByteReceiveStream, ByteSendStream, Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
-from mcp.types import INTERNAL_ERROR, jsonrpc_message_adapter
 
 from warmloop.tools.mcp.channel import MAX_MESSAGE_BYTES, Channel, Outgoing
 from warmloop.tools.mcp.server import McpServer, ServerError
@@ -150,26 +148,10 @@ async def _read(process: Process, channel: Channel) -> None:
                 channel.close(f"it sent a message of over {MAX_MESSAGE_BYTES >> 20} MB")
                 return
             await anyio.lowlevel.checkpoint()  # a flood of lines must not starve other tasks
-            if message := _parse(line):
-                await channel.incoming.send(message)
+            await channel.deliver(line.decode("utf-8-sig", errors="replace"))
     with anyio.move_on_after(GRACE_SECONDS):
         await _exit_of(process, poll=0.01)
     channel.close(_exit_reason(process))
-
-
-def _parse(line: bytes) -> SessionMessage | None:
-    """Servers print banners and debug lines among their messages, and cut strings inside a character."""
-    try:
-        match value := json.loads(line.decode("utf-8-sig", errors="replace")):
-            case {"jsonrpc": "2.0", "id": _, "result": result} if not (isinstance(result, dict) or value.get("error")):
-                value["result"] = {"content": result}  # skipped as noise, it would leave its call waiting for ever
-            case {"jsonrpc": "2.0", "id": _, "error": {"code": int(), "message": str()}}:
-                pass
-            case {"jsonrpc": "2.0", "id": _, "error": error} if error:
-                value["error"] = {"code": INTERNAL_ERROR, "message": str(error)}
-        return SessionMessage(jsonrpc_message_adapter.validate_python(value, by_name=False))
-    except (ValueError, RecursionError):
-        return None
 
 
 async def _keep_tail(stderr: ByteReceiveStream, channel: Channel) -> None:

@@ -5,19 +5,25 @@ No call that may have run is repeated. A link is keyed by its headers, so two id
 
 import contextvars
 import inspect
+import math
 import random
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
+from warmloop.conversation.blocks import text_block
 from warmloop.conversation.encoding import Json
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.catalog import Catalog
-from warmloop.tools.mcp.link import Identity, Link
-from warmloop.tools.mcp.listing import ListedTools, Listing
-from warmloop.tools.mcp.server import McpServer, ServerError
+from warmloop.tools.mcp.link import RELIST_WAIT_SECONDS, Identity, Link
+from warmloop.tools.mcp.listing import ListedTools
+from warmloop.tools.mcp.listing_file import Listing
+from warmloop.tools.mcp.question import Elicit
+from warmloop.tools.mcp.resources import has_links
+from warmloop.tools.mcp.server import McpServer, Memory, ServerError
 from warmloop.tools.threads import in_thread
 from warmloop.tools.tool import Content, ToolError, running_call
 
@@ -25,15 +31,23 @@ log = get_logger(__name__)
 
 FIRST_BACKOFF_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 60.0
+MAX_RETRY_AFTER_SECONDS = 3600.0
+FRESH_SECONDS = 24 * 3600
+"""How long a cached list is taken on trust, unless its server says less."""
+ZERO_TTL_SECONDS = 5.0
+"""How long a list with a time to live of 0 holds, so that the searches of one turn share it."""
 
 
 class Upstream:
     """Keeps one server's tools in the catalog, and takes their calls while `run` is running."""
 
-    def __init__(self, server: McpServer, catalog: Catalog, failures: dict[str, str]) -> None:
+    def __init__(self, server: McpServer, catalog: Catalog, failures: dict[str, str], elicit: Elicit | None) -> None:
         self.server = server
+        self._elicit = elicit
+        self._memory = Memory()
+        self._expires = math.inf
         self._failures = failures
-        self._tools = ListedTools(server, catalog, self._call)
+        self._tools = ListedTools(server, catalog, self._call, can_ask=elicit is not None)
         self._tasks: TaskGroup | None = None
 
     async def run(self, trust_cache: bool, *, task_status: TaskStatus[None]) -> None:
@@ -46,7 +60,8 @@ class Upstream:
         # With one slot, an old process has gone before its successor starts.
         self._slots = anyio.Semaphore(self.server.max_connections if callable(self.server.headers) else 1)
         self._publishing = anyio.Lock()
-        fresh = trust_cache and await in_thread(self._tools.restore)
+        self._answered = anyio.Event()
+        fresh = trust_cache and await self._restore()
         try:
             async with anyio.create_task_group() as self._tasks:
                 task_status.started()
@@ -58,24 +73,54 @@ class Upstream:
             self._tried.set()
             self._released.set()
 
+    async def _restore(self) -> bool:
+        """Enter the cached list, and return whether the server can be left alone until it is needed."""
+        age = await in_thread(self._tools.restore)
+        if age is None or not (listing := self._tools.listing):
+            return False
+        self._memory.old_handshake = listing.old_handshake
+        # The SDKs say 0 unless told otherwise, which is no reason to start every program for a search.
+        ttl = listing.ttl if listing.ttl or self.server.url else None
+        self._expires = math.inf if ttl is None else anyio.current_time() + ttl - age
+        return age < min(FRESH_SECONDS, math.inf if ttl is None else ttl)
+
     async def _stay_connected(self) -> None:
         backoff = FIRST_BACKOFF_SECONDS
         while True:
-            began = anyio.current_time()
+            began, asked = anyio.current_time(), 0.0
             try:
                 self._own = await self._identity(self.server.list_as)
                 async with self._lease(self._own) as link:
                     await link.ended.wait()
+                asked = min(link.retry_after, MAX_RETRY_AFTER_SECONDS)
                 if link.connected_once and anyio.current_time() - began > MAX_BACKOFF_SECONDS:
                     backoff = FIRST_BACKOFF_SECONDS
             except ServerError as error:
                 self._report(str(error))
-            await anyio.sleep(backoff * random.uniform(0.75, 1))
+            await anyio.sleep(max(asked, backoff * random.uniform(0.75, 1)))
             backoff = min(backoff * 2, MAX_BACKOFF_SECONDS)
 
     @property
     def is_listed(self) -> bool:
         return self._tools.listing is not None
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the list has outlived its time to live, and the server could be asked again."""
+        return bool(self._tasks) and anyio.current_time() >= self._expires and self.server.name not in self._failures
+
+    async def refresh(self) -> None:
+        """Have the tools listed again, and wait briefly. Until then, or if that fails, the old list serves."""
+        self._answered = answered = anyio.Event() if self._answered.is_set() else self._answered
+        self._wanted.set()
+        if self._own is not None and (link := self._links.get(self._own)):
+            if link.hears_of_changes and self._tools.listing and not self._tools.listing.ttl:
+                return
+            link.relist()
+        with anyio.move_on_after(RELIST_WAIT_SECONDS):
+            await answered.wait()
+            return
+        self._expires = anyio.current_time() + MAX_BACKOFF_SECONDS  # a slow server delays one search, not each
 
     async def listed(self, patience: float) -> None:
         """Wait for a first tool list. All waits share one deadline, so a server that hangs costs it once."""
@@ -89,7 +134,7 @@ class Upstream:
             line = self._failures[self.server.name] = f"MCP server {self.server.name!r} is still starting"
             log.warning("%s", line, server=self.server.name)
 
-    async def _call(self, name: str, arguments: Json) -> Content:
+    async def _call(self, method: str, name: str, arguments: Json) -> Content:
         call = running_call.get(None)
         try:
             identity = await self._identity(call.context if call else None)
@@ -97,7 +142,10 @@ class Upstream:
             # A link may prove dead only when it is used, so a call that never left gets one fresh link.
             for _ in range(2):
                 async with self._lease(identity) as link:
-                    if content := await link.call(name, arguments):
+                    if content := await link.call(method, name, arguments):
+                        if (reader := self._tools.reader) and has_links(content.sent):
+                            hint = text_block(f"[To read a resource link, use the tool {reader.wire_name}.]")
+                            return replace(content, blocks=[*content.blocks, hint])
                         return content
                 if not link.connected_once:
                     break
@@ -126,7 +174,8 @@ class Upstream:
             raise ServerError("the agent has closed its connection")
         link = self._links.pop(identity, None)
         if not (link and link.usable):
-            link = Link(self.server, identity, self._publish if self._is_own(identity) else None)
+            on_listing = self._publish if self._is_own(identity) else None
+            link = Link(self.server, identity, on_listing, self._memory, self._elicit)
             # The link outlives this call, so it must not inherit the call's context or trace.
             self._context.copy().run(self._tasks.start_soon, link.run, self._slots, self._on_failure)
         self._links[identity] = link
@@ -154,7 +203,9 @@ class Upstream:
             await in_thread(self._tools.update, listing)
         self._failures.pop(self.server.name, None)
         self._warned = False
+        self._expires = math.inf if listing.ttl is None else anyio.current_time() + (listing.ttl or ZERO_TTL_SECONDS)
         self._tried.set()
+        self._answered.set()
 
     def _on_failure(self, link: Link) -> None:
         """What one run's identity is told must not mark the server as down for the others."""
@@ -164,6 +215,7 @@ class Upstream:
     def _report(self, cause: str) -> None:
         line = self._failures[self.server.name] = self._is_down(cause)
         self._tried.set()
+        self._answered.set()
         if not self._warned:
             log.warning("%s", line, server=self.server.name)
         self._warned = True

@@ -1,0 +1,149 @@
+"""OAuth through the SDK. `log_in` opens a browser; a connection only sends and refreshes what that stored."""
+
+import os
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from pathlib import Path
+
+import anyio
+import httpx2
+from mcp.client.auth import OAuthClientProvider, OAuthFlowError
+from mcp.client.oauth import (
+    AuthContext,
+    AuthorizationFailedError,
+    AuthorizationRequiredError,
+    BrowserAuth,
+    Challenge,
+    FileOAuthStore,
+    InMemoryOAuthStore,
+    OAuthApp,
+    OAuthStore,
+    RegisteredClient,
+    ServerSettings,
+    StoreKey,
+    UserAuth,
+    authorize_in_browser,
+    client_credentials,
+)
+from platformdirs import user_data_path
+
+from warmloop.conversation.errors import ConfigError
+from warmloop.tools.mcp.server import McpServer, Memory
+
+_USER = "local"
+
+
+def logins_dir() -> Path:
+    """Where tokens are kept. That is not the cache directory, which may be deleted or shared."""
+    chosen = os.environ.get("WARMLOOP_DATA_DIR")
+    return (Path(chosen).expanduser() if chosen else user_data_path("warmloop", appauthor=False)) / "logins"
+
+
+def auth_for(server: McpServer, memory: Memory) -> httpx2.Auth | None:
+    """What a connection authenticates with."""
+    if isinstance(server.auth, BrowserAuth | UserAuth) or type(server.auth) is OAuthClientProvider:
+        return _PromptingOnce(server, memory)
+    if server.auth or not server.oauth or callable(server.headers):
+        return server.auth
+    return _user_auth(server, server.oauth.issuer)
+
+
+async def log_in(server: McpServer, scopes: Sequence[str] = ()) -> None:
+    """Have the user approve access in a browser, with `scopes` beside the usual ones, and store the tokens."""
+    assert server.oauth
+    assert server.url
+    auth = _user_auth(server, server.oauth.issuer)
+    if server.oauth.client_id and not (await auth.get_settings()).client:
+        auth = _user_auth(server, (await auth.discover()).authorization_server.issuer)
+    more = Challenge(server_url=server.url, params={"error": "insufficient_scope", "scope": " ".join(scopes)})
+    await authorize_in_browser(auth, more if scopes else None)
+
+
+async def log_out(server: McpServer) -> bool | None:
+    """Delete the tokens, and return whether they were revoked too. None means that there were none."""
+    assert server.oauth
+    if not await _plain_auth(server).get_tokens():
+        return None
+    return await _user_auth(server, server.oauth.issuer).delete_tokens()
+
+
+def _user_auth(server: McpServer, issuer: str | None) -> UserAuth:
+    oauth = server.oauth
+    assert oauth
+    assert server.url
+
+    def settings(issuer: str | None) -> ServerSettings:
+        client = None
+        if oauth.client_id and issuer:
+            client = RegisteredClient(issuer=issuer, client_id=oauth.client_id, client_secret=oauth.client_secret)
+        return ServerSettings(
+            client=client,
+            issuer=oauth.issuer,
+            resource=oauth.resource,
+            grant=None if oauth.needs_user else client_credentials,
+            scopes=oauth.scopes or (None if oauth.needs_user else ()),
+            redirect_uri=oauth.redirect_uri,
+            allow_fixed_redirect_uri=bool(oauth.redirect_uri),
+        )
+
+    async def current_settings(_: AuthContext) -> ServerSettings:
+        # A client's secret goes only to the issuer of its first login, whichever the server names later.
+        tokens = await _plain_auth(server).get_tokens() if oauth.client_id and not issuer else None
+        return settings(tokens.authorization_server.issuer) if tokens else configured
+
+    store: OAuthStore = _Logins() if oauth.needs_user else InMemoryOAuthStore()
+    try:
+        configured = settings(issuer)
+        app = OAuthApp(
+            "warmloop", store=store, client_metadata_url=oauth.client_metadata_url, server_settings=current_settings
+        )
+    except ValueError as error:
+        raise ConfigError(f'its "oauth" settings are not valid: {error}') from None
+    return app.auth(server.url, user_id=_USER)
+
+
+def _plain_auth(server: McpServer) -> UserAuth:
+    assert server.url
+    return OAuthApp("warmloop", store=_Logins()).auth(server.url, user_id=_USER)
+
+
+class _Logins(FileOAuthStore):
+    """Made by the first login, so that a server that needs none works where nothing can be written."""
+
+    def __init__(self) -> None:
+        self._folder = logins_dir()
+        super().__init__(self._folder, encryption_key=None)
+
+    async def get(self, key: StoreKey) -> str | None:
+        return await super().get(key) if os.path.isdir(self._folder) else None  # noqa: ASYNC240, PTH112
+
+
+class _PromptingOnce(httpx2.Auth):
+    """The application's own OAuth. Once the user has left a login unfinished, only stored tokens are used."""
+
+    def __init__(self, server: McpServer, memory: Memory) -> None:
+        assert server.auth
+        assert server.url
+        self._auth, self._url, self._memory = server.auth, server.url, memory
+
+    async def async_auth_flow(self, request: httpx2.Request) -> AsyncGenerator[httpx2.Request, httpx2.Response]:
+        if self._memory.login_abandoned:
+            request.headers["Authorization"] = f"Bearer {await self._stored_token()}"
+            yield request
+            return
+        async with aclosing(self._auth.async_auth_flow(request)) as flow:
+            try:
+                step = await anext(flow)
+                while True:
+                    step = await flow.asend((yield step))
+            except StopAsyncIteration:
+                return
+            except (AuthorizationFailedError, OAuthFlowError, anyio.get_cancelled_exc_class()):
+                self._memory.login_abandoned = True
+                raise
+
+    async def _stored_token(self) -> str:
+        auth = self._auth.for_server(self._url) if isinstance(self._auth, BrowserAuth) else self._auth
+        if not isinstance(auth, UserAuth):
+            raise AuthorizationRequiredError
+        return await auth.get_access_token()
