@@ -54,10 +54,10 @@ class BadBlockError(ValueError):
     """The API would reject a block. The message says why, and quotes none of its data."""
 
 
-def listed(given: Any) -> list[Any]:
+def each_block(given: Any) -> Iterator[Any]:
     """The blocks of a prompt or a `Content`, which may have been given one by itself."""
     is_one = isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable)
-    return [given] if is_one else list(given)
+    return iter([given] if is_one else given)
 
 
 def is_text(block: object) -> bool:

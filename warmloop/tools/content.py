@@ -15,9 +15,9 @@ from warmloop.conversation.blocks import sendable, text_block
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import ConversationError
 from warmloop.telemetry.logs import get_logger
-from warmloop.tools.blocks import BadBlockError, BlockChecker, flatten, is_text, listed
+from warmloop.tools.blocks import BadBlockError, BlockChecker, each_block, flatten, is_text
 from warmloop.tools.tool import Content
-from warmloop.tools.values import Encoder
+from warmloop.tools.values import MAX_ITEMS, Encoder
 
 log = get_logger(__name__)
 
@@ -39,7 +39,7 @@ async def prompt_content(given: str | Sequence[Json]) -> tuple[Json, ...]:
                 raise ConversationError(f"block {index} of the prompt can't be sent: {error}") from None
         return tuple(checked)
 
-    if content := await _off_loop_for_media(check, listed(given)):
+    if content := await _off_loop_for_media(check, list(each_block(given))):
         return content
     raise ConversationError("the prompt is empty")
 
@@ -81,7 +81,9 @@ class ResultReader:
             return Content(value.blocks, is_error)
         is_error = bool(value.is_error)
         try:
-            blocks = listed(value.blocks)
+            blocks = list(islice(each_block(value.blocks), MAX_ITEMS + 1))
+            if len(blocks) > MAX_ITEMS:
+                blocks[-1] = self._note(f"neither it nor any later one was read, after the first {MAX_ITEMS:,}")
         except Exception as error:
             blocks = [self._note(f"reading the blocks raised {type(error).__name__}")]
         return Content(await _off_loop_for_media(partial(self._check, is_error), blocks), is_error)

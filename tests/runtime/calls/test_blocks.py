@@ -1,4 +1,5 @@
 import base64
+import itertools
 import json
 import random
 import threading
@@ -156,3 +157,10 @@ async def test_the_work_for_one_prompt_is_bounded(make_agent, monkeypatch):
     monkeypatch.setattr(blocks, "MAX_PIXELS", 50_000)
     with pytest.raises(ConversationError, match=r"block 2 of the prompt .* too many pixels"):
         await make_agent().run([image((2400, 12))] * 5)
+
+
+async def test_endless_blocks_end_with_a_note(returned, monkeypatch):
+    monkeypatch.setattr("warmloop.tools.content.MAX_ITEMS", 2)
+    *kept, note = (await returned(Content(itertools.repeat(TEXT))))["content"]
+    assert kept == [TEXT, TEXT]
+    assert "after the first 2" in note["text"]

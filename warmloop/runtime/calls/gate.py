@@ -14,7 +14,6 @@ from typing import Any
 
 import anyio
 import anyio.lowlevel
-import anyio.to_thread
 
 from warmloop.conversation.encoding import Json, plain_copy
 from warmloop.conversation.entries import Answer, ApprovalRequest, Decision, Start

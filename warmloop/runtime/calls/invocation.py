@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import anyio
-import anyio.lowlevel
 import anyio.to_thread
 from anthropic.lib.tools import ToolError as SdkToolError
 
