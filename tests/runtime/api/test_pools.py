@@ -112,6 +112,18 @@ def test_a_client_that_the_application_has_used_on_a_loop_that_is_gone(api, agen
     assert (ask(agent, "b"), len(api.requests)) == ("b", 2)
 
 
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_clients_that_are_dropped_unclosed_cause_no_errors_on_the_loop(api, caplog):
+    async def serve():
+        for _ in range(2):
+            await Agent(client=anthropic.AsyncAnthropic(api_key="dummy", base_url=api.url)).run("Hi")
+            gc.collect()
+        await Agent(client=api.client()).run("Hi")
+
+    asyncio.run(serve())
+    assert [record.getMessage() for record in caplog.records if record.name == "asyncio"] == []
+
+
 def test_threads_with_their_own_loops_get_their_own_answers(api, agent):
     together = threading.Barrier(4)
 

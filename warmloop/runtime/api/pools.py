@@ -8,7 +8,7 @@ application's own: its transports, proxies, TLS settings, hooks and credentials.
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from copy import copy
 from typing import Any, NamedTuple
 
@@ -31,6 +31,9 @@ class Loop(NamedTuple):
     @property
     def is_closed(self) -> bool:
         return isinstance(self.native, asyncio.AbstractEventLoop) and self.native.is_closed()
+
+
+_closers: dict[Loop, tuple[weakref.WeakSet[Any], AsyncGenerator[None]]] = {}
 
 
 def separate_by_loop(client: httpx2.AsyncClient) -> None:
@@ -57,7 +60,7 @@ def _inner_senders(holder: object) -> Iterator[object]:
             elif type(value).__name__ == "AiohttpTransport" and (value.client is None or callable(value.client)):
                 value = place[key] = _PoolPerLoop(value)  # it has no session yet, so each copy will make its own
             for part in value if isinstance(value, list | tuple) else (value,):
-                if isinstance(part, _SENDERS):
+                if isinstance(part, httpx2.AsyncBaseTransport | httpx2.AsyncClient):
                     yield part
 
 
@@ -79,47 +82,48 @@ class _PoolPerLoop(httpx2.AsyncBaseTransport):
         """`emptied` names the pool's lists of connections and requests. The rest of it is settings."""
         self._original, self._emptied = original, emptied
         self._first_loop = Loop.current()
-        self._pools: dict[Loop, tuple[Any, AsyncGenerator[None]]] = {}
+        self._pools: dict[Loop, Any] = {}
 
     async def handle_async_request(self, request: Any) -> Any:
         if (here := Loop.current()) not in self._pools:
-            await self._open(here)
-        return await self._pools[here][0].handle_async_request(request)
+            _forget_closed_loops(self._pools)
+            self._pools[here] = pool = copy(self._original)
+            vars(pool).update({name: [] for name in self._emptied})
+            await _close_at_end_of(here, pool)
+        return await self._pools[here].handle_async_request(request)
 
     async def aclose(self) -> None:
-        if (here := Loop.current()) in self._pools:
-            await self._pools[here][1].aclose()
-        self._drop(lambda loop: True)
+        """Close this loop's pool. The others can be closed only by their own loops."""
+        if pool := self._pools.pop(here := Loop.current(), None):
+            await pool.aclose()
         if here == self._first_loop:  # the application may have used it before we did
             await self._original.aclose()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_original"), name)
 
-    async def _open(self, here: Loop) -> None:
-        self._drop(lambda loop: loop.is_closed)
-        pool = copy(self._original)
-        vars(pool).update({name: [] for name in self._emptied})
-        lifetime = _close_with_loop(pool, weakref.ref(self), here)
-        self._pools[here] = pool, lifetime
-        await anext(lifetime)
 
-    def _drop(self, is_unwanted: Callable[[Loop], bool]) -> None:
-        """Let go of pools, which their loops then close. A parent process's stay, or its connections would end."""
-        for loop in list(self._pools):
-            if loop.process == os.getpid() and is_unwanted(loop):
-                self._pools.pop(loop, None)
+async def _close_at_end_of(loop: Loop, pool: Any) -> None:
+    """Have a pool closed when its loop shuts down, which is when a loop closes the generators still suspended."""
+
+    async def closer(pools: weakref.WeakSet[Any]) -> AsyncGenerator[None]:
+        try:
+            yield
+        finally:
+            if loop.process == os.getpid():  # in a forked child, this would end the parent's connections
+                _closers.pop(loop, None)
+                for each in list(pools):
+                    await each.aclose()
+
+    if loop not in _closers:
+        _forget_closed_loops(_closers)
+        pools = weakref.WeakSet[Any]()
+        _closers[loop] = pools, closer(pools)
+        await anext(_closers[loop][1])
+    _closers[loop][0].add(pool)
 
 
-_SENDERS = (httpx2.AsyncBaseTransport, httpx2.AsyncClient)
-
-
-async def _close_with_loop(pool: Any, owner: weakref.ref[_PoolPerLoop], loop: Loop) -> AsyncGenerator[None]:
-    """Close a pool at the end of its loop, which closes every generator that is dropped or still suspended."""
-    try:
-        yield
-    finally:
-        if loop.process == os.getpid():
-            if stand_in := owner():
-                stand_in._pools.pop(loop, None)
-            await pool.aclose()
+def _forget_closed_loops(by_loop: dict[Loop, Any]) -> None:
+    for loop in list(by_loop):
+        if loop.is_closed:
+            by_loop.pop(loop, None)
