@@ -103,6 +103,7 @@ def model_named(name: str, prices: Prices | None = None) -> Model:
     return replace(model, tiers=((0, prices),)) if prices else model
 
 
+@lru_cache(maxsize=256)
 def is_fast(name: str) -> bool:
     """Whether a name is that of a model which always runs in fast mode, as Foundry's `claude-fable-5-2-fast` is."""
     return bool(_FAST_NAME.search(name.lower()))

@@ -23,8 +23,8 @@ def price_factor(usage: Json, *, is_fast_model: bool = False) -> float:
     )
 
 
-def total_for(message: Json, usage: Json, factor: float, model_for: Callable[[str | None], Model]) -> Total:
-    """The usage and cost of a response. `model_for` gives the model that a pass names, or the request's own."""
+def priced_passes(message: Json, usage: Json, factor: float, model_for: Callable[[str | None], Model]) -> list[Total]:
+    """What each pass used and cost. `model_for` gives the model that a pass names, or the request's own."""
     entries, passes = usage.get("iterations") or [usage], Usage.iterations(usage)
     free = _free_passes(message, entries)
     costs = []
@@ -33,7 +33,7 @@ def total_for(message: Json, usage: Json, factor: float, model_for: Callable[[st
         own_factor = price_factor(usage | {"speed": None}) if entry.get("type") == "advisor_message" else factor
         model = model_for(entry.get("model")).scaled(0 if index in free else own_factor)
         costs.append(Total(used, model.cost(used)))
-    return Total.of(costs)
+    return costs
 
 
 def _free_passes(message: Json, entries: list[Json]) -> set[int]:

@@ -4,13 +4,13 @@ from dataclasses import astuple, replace
 from functools import partial
 
 from warmloop.conversation.encoding import Json, estimate_tokens
-from warmloop.conversation.usage import UNKNOWN_USAGE, Bill, CacheDiagnosis, Usage
+from warmloop.conversation.usage import UNKNOWN_USAGE, Bill, CacheDiagnosis, Total
 from warmloop.policies.cache.diagnosis import Observation, Purpose, diagnose
 from warmloop.policies.cache.first_requests import FirstRequest, reclassify
 from warmloop.policies.delivery import Feature
 from warmloop.policies.models import Model, is_fast, model_named
 from warmloop.policies.permissions import Permissions
-from warmloop.policies.pricing import price_factor, total_for
+from warmloop.policies.pricing import price_factor, priced_passes
 from warmloop.runtime.run import Run
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.tool import Tool
@@ -26,8 +26,9 @@ def bill_for(run: Run, purpose: Purpose, estimated_tokens: int, message: Json, a
     if counts and Feature.USAGE not in run.lost:
         if message.get("content") and counts.get("output_tokens") == 0:
             counts = counts | {"output_tokens": None}  # a gateway didn't count what it plainly sent
-        total = total_for(message, counts, factor, partial(_model_of_pass, run))
-        usage, cost, passes = total.usage, total.cost, Usage.iterations(counts)
+        priced = priced_passes(message, counts, factor, partial(_model_of_pass, run))
+        total = Total.of(priced)
+        usage, cost, passes = total.usage, total.cost, [each.usage for each in priced]
         seen = Observation(purpose, at, state.ttl, model, estimated_tokens, message, passes, usage)
         cache = diagnose(run.conversation, seen)
     own_prices = astuple(run.settings.prices) if run.settings.prices else ()

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import anthropic
@@ -52,7 +53,7 @@ class Endpoint:
             raise ConfigError("the client's base URL (ANTHROPIC_BASE_URL) must start with https:// or http://")
         logging.getLogger("anthropic._base_client").addFilter(_is_not_our_body)
         self.url = str(client.base_url)
-        self.public_url = str(client.base_url.copy_with(userinfo=b"", query=None))
+        self.public_url = _without_secrets(self.url)
         self.is_anthropic = client.base_url.host == "api.anthropic.com"
         is_bedrock = isinstance(client, AsyncAnthropicBedrock | AsyncAnthropicBedrockMantle)
         is_vertex = isinstance(client, AsyncAnthropicVertex)
@@ -61,6 +62,7 @@ class Endpoint:
         self.deferral_beta = "tool-search-tool-2025-10-19" if isinstance(client, AsyncAnthropicBedrock) else None
         self.client_betas = str(client.default_headers.get("anthropic-beta", ""))
         self._client = client
+        self._has_own_pool = False
         self._secrets = secrets
         self._rewrites_body = is_bedrock or is_vertex
 
@@ -93,7 +95,9 @@ class Endpoint:
         return response
 
     def _arguments(self, body: bytes, headers: Mapping[str, str]) -> dict[str, Any]:
-        separate_by_loop(self._client._client)
+        if not self._has_own_pool:  # once is enough, since an endpoint never leaves its session's loop
+            separate_by_loop(self._client._client)
+            self._has_own_pool = True
         payload: Json = {"body": json.loads(body)} if self._rewrites_body else {"content": body}
         if self.provider == "aws.bedrock" and _needs_old_version(payload["body"]["model"]):
             if isinstance(self._client, AsyncAnthropicBedrock):
@@ -101,6 +105,11 @@ class Endpoint:
             else:
                 headers = {"anthropic-version": "2023-06-01", **headers}
         return {**payload, "cast_to": object, "options": {"headers": headers, "max_retries": 0}}
+
+
+@lru_cache(maxsize=64)  # a run outside `async with` would otherwise parse it again
+def _without_secrets(url: str) -> str:
+    return str(httpx2.URL(url).copy_with(userinfo=b"", query=None))
 
 
 def _needs_old_version(model: str) -> bool:

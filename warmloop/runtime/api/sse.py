@@ -8,7 +8,7 @@ from typing import Any
 import anthropic
 import anyio
 import httpx2
-from anthropic._streaming import ServerSentEvent
+from anthropic._streaming import ServerSentEvent, async_iter_response_bytes
 
 from warmloop.conversation.encoding import Json, from_model
 from warmloop.conversation.errors import ModelError
@@ -30,7 +30,7 @@ class Events(anthropic.AsyncStream[object]):
     """
 
     async def _iter_events(self) -> AsyncIterator[ServerSentEvent]:
-        async for event in super()._iter_events():
+        async for event in self._decoder.aiter_bytes(async_iter_response_bytes(self.response, self._client)):
             if event.event not in (None, "message") and event.data.startswith(_ORDINARY):
                 yield event
             elif event.data.strip() != "[DONE]":  # proxies add it to broken streams too, so it proves nothing
