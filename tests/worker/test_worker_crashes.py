@@ -12,7 +12,8 @@ import httpx2
 import pytest
 from worker_kit import query, until
 
-from warmloop.conversation.entries import Decision, Prompt, Reply
+from warmloop.conversation.entries import Decision, Prompt, Reply, SideRequest
+from warmloop.testing import Fail, Say
 from warmloop.worker import stored_conversations
 from warmloop.worker.runs import MAX_STALLS
 
@@ -26,6 +27,10 @@ TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 
 def count(conversation, kind):
     return sum(isinstance(entry, kind) for entry in conversation.entries)
+
+
+def input_tokens(usage):
+    return sum(usage[f"{kind}input_tokens"] for kind in ("", "cache_read_", "cache_creation_"))
 
 
 async def test_after_a_kill_each_run_goes_on_from_its_last_entry(spawn, shop, api, database):
@@ -63,6 +68,24 @@ async def test_after_a_kill_each_run_goes_on_from_its_last_entry(spawn, shop, ap
     records = [json.loads(line) for line in (first.log + second.log).splitlines()]
     assert {record.get("run_id") for record in records} >= set(ids.values())
     assert not re.search("swordfish|and later|a-token", json.dumps(records))
+
+
+async def test_a_reply_that_a_kill_cut_off_is_in_the_cost(spawn, api, database):
+    api.script = [Fail("stall", during=Say("word " * 2000)), Say("Hello.")]
+    first = await spawn().ready()
+    run_id = await first.client.say("c", "hello")
+
+    async def has_output():
+        return (await first.client.run(run_id))["usage"]["output_tokens"] > 100
+
+    await until(has_output)
+    await first.stop()
+
+    run = await (await spawn().ready()).client.ending(run_id)
+    [log] = stored_conversations(database)
+    bills = [entry.bill for entry in log.entries if isinstance(entry, Reply | SideRequest)]
+    assert [bill.usage.total_input_tokens for bill in bills] == [input_tokens(each.usage) for each in api.requests]
+    assert (run["text"], len(bills), run["cost"]) == ("Hello.", 2, pytest.approx(log.cost))
 
 
 @integration

@@ -11,6 +11,8 @@ import pytest
 from worker_kit import query, until
 
 from warmloop import ConfigError, WarmloopError, tool
+from warmloop.conversation.entries import SideRequest
+from warmloop.testing import Fail, Say
 from warmloop.worker import journal, schema, stored_conversations
 from warmloop.worker.database import Database, UnavailableError
 from warmloop.worker.runs import Runs
@@ -75,6 +77,33 @@ async def test_a_write_whose_answer_was_lost_is_made_once_and_a_fault_strands_no
         assert len((await client.get("/v1/conversations/c")).json()["messages"]) == 2
     assert lost
     assert (run["text"], run["attempts"], shop.tools) == ("charge done", 2, ["charge"])
+
+
+@pytest.mark.parametrize("ending", ["cancel", "drain"])
+async def test_a_provisional_bill_gives_way_to_the_real_one(ending, served, api, database, monkeypatch):
+    write = Database.write
+
+    async def twice(self, change, *arguments, **named):
+        if change is journal.append:
+            await write(self, change, *arguments)
+        return await write(self, change, *arguments, **named)
+
+    monkeypatch.setattr(Database, "write", twice)
+    api.script = [Fail("stall", during=Say("word " * 200)), Say("Hello.")]
+    async with served() as client:
+        run_id = await client.say("c", "hello")
+        await until(lambda: query(database, "SELECT 1 FROM warmloop_runs WHERE cost > 0"))
+        if ending == "cancel":
+            await client.post(f"/v1/runs/{run_id}/cancel")
+            await client.ending(run_id)
+    async with served() as client:
+        run = await client.ending(run_id)
+    [log] = stored_conversations(database)
+    assert [each.kind for each in log.entries if isinstance(each, SideRequest)] == ["discarded"]
+    assert (run["status"], run["cost"]) == (
+        {"cancel": "cancelled", "drain": "completed"}[ending],
+        pytest.approx(log.cost),
+    )
 
 
 async def test_an_attempt_that_has_been_replaced_starts_no_tool(served, shop, database, monkeypatch):

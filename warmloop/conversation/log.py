@@ -92,7 +92,7 @@ class Conversation:
 
     def entries_to_json(self, start: int) -> list[str]:
         """One line for each entry from `start` on, for stores that append."""
-        return [to_bytes(_entry_to_plain(entry)).decode() for entry in self._entries[start:]]
+        return list(map(entry_to_json, self._entries[start:]))
 
     @classmethod
     def from_json(cls, text: str | bytes, later_entries: Iterable[str | bytes] = ()) -> Self:
@@ -119,6 +119,10 @@ class Conversation:
             position = len(conversation.entries)
             raise ConversationError(f"entry {position} of the conversation is damaged: {_why(error)}") from error
         return conversation
+
+
+def entry_to_json(entry: Entry) -> str:
+    return to_bytes(_entry_to_plain(entry)).decode()
 
 
 def entry_from_json(line: str | bytes) -> Entry:

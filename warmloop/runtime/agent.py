@@ -29,7 +29,7 @@ from warmloop.runtime.overview import Overview, available_tools, overview
 from warmloop.runtime.run import Run
 from warmloop.runtime.session import Session, open_session
 from warmloop.runtime.settings import Settings
-from warmloop.runtime.store import Store
+from warmloop.runtime.store import Store, StreamTracker
 from warmloop.runtime.tasks import background_tasks
 from warmloop.runtime.turn import prepare_prefix
 from warmloop.tools.content import prompt_content
@@ -253,7 +253,8 @@ class Agent(Settings[ContextT]):
                     permissions=permissions,
                     context=options.get("context"),
                     headers=options.get("extra_headers") or {},
-                    store=options.get("store"),
+                    store=(store := options.get("store")),
+                    tracker=store if store is not None and isinstance(store, StreamTracker) else None,
                     listener=_listener(options),
                 )
                 stack.push_async_callback(run.save)  # a cancellation may have come between a record and its save

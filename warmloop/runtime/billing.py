@@ -18,7 +18,9 @@ from warmloop.tools.tool import Tool
 _SAMPLED_TOOLS = 200
 
 
-def bill_for(run: Run, purpose: Purpose, estimated_tokens: int, message: Json, at: float) -> Bill:
+def bill_for(
+    run: Run, purpose: Purpose, estimated_tokens: int, message: Json, at: float, *, is_final: bool = True
+) -> Bill:
     state, counts = run.state, message.get("usage") or {}
     factor = _price_factor(run, counts)
     model = run.session.model.scaled(factor)
@@ -35,7 +37,7 @@ def bill_for(run: Run, purpose: Purpose, estimated_tokens: int, message: Json, a
     catalog = run.session.catalog
     catalog_tokens = catalog.once(_catalog_tokens, run.settings.permissions, version=catalog.version)
     bill = Bill(at, usage, cost, estimated_tokens, cache, model.name, catalog_tokens, own_prices, factor)
-    if purpose == "turn" and state.prefix and not state.reply:
+    if is_final and purpose == "turn" and state.prefix and not state.reply:
         first_requests = run.session.knowledge.first_requests
         first = FirstRequest(run.conversation.id, state.prefix, bill)
         bill = replace(bill, cache=reclassify(first, tuple(first_requests), model))  # other threads append

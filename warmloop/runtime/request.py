@@ -124,9 +124,15 @@ async def send_once(run: Run, request: Request, on_start: Callable[[], None] = l
     reader, at = StreamReader(run.listener if request.purpose == "turn" else None), run.settings.clock()
     with run.observer.chat(request.purpose, run.state) as span:
 
+        def bill_so_far() -> Bill | None:
+            message = reader.so_far()
+            return bill_for(run, request.purpose, request.tokens, message, at, is_final=False) if message else None
+
         def begin() -> None:
             on_start()
             span.first_chunk()
+            if run.tracker:
+                run.tracker.track_stream(bill_so_far)
 
         try:
             received = await run.session.endpoint.stream(request.body, request.headers, reader, begin)
@@ -134,6 +140,9 @@ async def send_once(run: Run, request: Request, on_start: Callable[[], None] = l
             if reader.message:
                 run.record(SideRequest("discarded", _bill(run, request, reader.message, at, span)))
             raise
+        finally:
+            if run.tracker:
+                run.tracker.track_stream(None)
         run.session.knowledge.note_model(received.get("x-litellm-model-name"), reader.message.get("model"))
         return Response(reader.message, _bill(run, request, reader.message, at, span), reader.unfinished)
 

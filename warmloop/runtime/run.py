@@ -21,7 +21,7 @@ from warmloop.policies.permissions import Permissions
 from warmloop.runtime.output import Output
 from warmloop.runtime.session import Session
 from warmloop.runtime.settings import Settings
-from warmloop.runtime.store import Store
+from warmloop.runtime.store import Store, StreamTracker
 from warmloop.telemetry.observer import Observer
 from warmloop.telemetry.redaction import long_words
 
@@ -53,6 +53,7 @@ class Run:
     output: Output | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
     store: Store | None = None
+    tracker: StreamTracker | None = None
     listener: Callable[[Event], None] | None = None
 
     spending: Spending = field(default_factory=Spending)

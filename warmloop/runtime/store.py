@@ -4,10 +4,10 @@ import json
 import os
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Protocol, Self
+from typing import BinaryIO, Protocol, Self, TypeAlias, runtime_checkable
 
 import anyio.to_thread
 
@@ -15,6 +15,7 @@ from warmloop.conversation.entries import Entry
 from warmloop.conversation.errors import ConversationError
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.typecheck import check_types
+from warmloop.conversation.usage import Bill
 from warmloop.telemetry.logs import get_logger
 
 log = get_logger(__name__)
@@ -25,6 +26,17 @@ _ENTRY_START = b'{"type":'
 class Store(Protocol):
     async def save(self, conversation: Conversation) -> None:
         """Make durable whatever entries the store doesn't have yet. Calls for one run never overlap."""
+
+
+BillSoFar: TypeAlias = Callable[[], Bill | None]
+
+
+@runtime_checkable
+class StreamTracker(Protocol):
+    """A store that keeps the cost of a reply in flight, so that a crash doesn't lose it."""
+
+    def track_stream(self, bill_so_far: BillSoFar | None) -> None:
+        """Called as a response begins, and with `None` at its end, which an entry with its real bill follows."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,10 +19,12 @@ from anyio.abc import TaskStatus
 from opentelemetry import context as otel_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from warmloop.conversation.entries import SideRequest
 from warmloop.conversation.errors import WarmloopError
 from warmloop.conversation.events import Event, RunFinished
 from warmloop.conversation.log import Conversation
 from warmloop.runtime.agent import Agent, RunOptions
+from warmloop.runtime.store import BillSoFar
 from warmloop.runtime.tasks import background_tasks
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.threads import in_thread
@@ -39,6 +41,7 @@ log = get_logger(__name__)
 T = TypeVar("T")
 
 _EVENT_BATCH_SECONDS = 0.03
+_BILL_SECONDS = 1.0
 _RETRY_SECONDS = 0.5
 _STALLS_BEFORE_QUARANTINE = 2
 
@@ -69,6 +72,8 @@ class Attempt:
         self._is_leaving = False
         self._events: list[StoredEvent] = []
         self._has_events = anyio.Event()
+        self._bill_so_far: BillSoFar | None = None
+        self._next_bill_at = 0.0
         self._writing = anyio.Lock(fast_acquire=True)
         self._has_advanced = anyio.Event()
         """A tool has succeeded since the run's last crash, which ends its quarantine."""
@@ -154,10 +159,25 @@ class Attempt:
             self._events.append(stored_event(event))
             self._has_events.set()
 
+    def track_stream(self, bill_so_far: BillSoFar | None) -> None:
+        self._bill_so_far, self._next_bill_at = bill_so_far, 0.0
+        if bill_so_far:
+            self._has_events.set()
+
+    def _provisional(self) -> SideRequest | None:
+        """The bill for the reply that is streaming, if it is time to store that again."""
+        now = anyio.current_time()
+        if not (self._bill_so_far and now >= self._next_bill_at and (bill := self._bill_so_far())):
+            return None
+        self._next_bill_at = now + _BILL_SECONDS
+        entry = SideRequest("discarded", bill)
+        return None if entry == self._progress.provisional else entry
+
     async def _publish_events(self) -> None:
         """Events travel with the next entry. Those that would wait long for one, like deltas, go in batches."""
         while True:
-            await self._has_events.wait()
+            with anyio.move_on_after(_BILL_SECONDS if self._bill_so_far else None):  # a call's input has no deltas
+                await self._has_events.wait()
             await anyio.sleep(_EVENT_BATCH_SECONDS)
             self._has_events = anyio.Event()
             await self.save(self._conversation)
@@ -167,10 +187,13 @@ class Attempt:
             async with self._writing:
                 before, events = self._progress, self._events[:]
                 entries = conversation.entries[before.log_length :]
-                if entries or events:
+                provisional = self._provisional()
+                if entries or events or provisional:
                     lines = conversation.entries_to_json(before.log_length)
                     seconds = anyio.current_time() - self._started
-                    self._progress = await self._write(journal.append, before, entries, lines, events, seconds)
+                    self._progress = await self._write(
+                        journal.append, before, entries, lines, events, seconds, provisional
+                    )
                     del self._events[: len(events)]
                     self._shop.watch.ring(before.run)
                     if not self._progress.stalls:

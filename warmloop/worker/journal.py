@@ -3,6 +3,9 @@
 Each batch names its job and the sequence numbers that it expects, so a worker that has been replaced can add
 nothing, and a batch whose answer was lost can be sent again. A run's prompt or approvals leave its row in the
 transaction that puts them in the log, so they are applied exactly once.
+
+While a reply streams, the stored log ends in a provisional entry: the bill for that request, should it get no
+further. The next entries replace it. After a crash it simply stays, and so counts in the run's cost and limits.
 """
 
 import json
@@ -14,6 +17,7 @@ import sqlalchemy as sa
 
 from warmloop.conversation.entries import Answer, Decision, Entry, Prompt, Reply, SideRequest
 from warmloop.conversation.errors import WarmloopError
+from warmloop.conversation.log import entry_to_json
 from warmloop.conversation.usage import Total, Usage
 from warmloop.worker.schema import Row, entries, events, runs
 from warmloop.worker.shapes import StoredEvent, as_json
@@ -23,6 +27,9 @@ _FIND = sa.select(runs).where(_OF_JOB).with_for_update()
 _LAST_ENTRY = sa.select(sa.func.max(entries.c.position)).where(entries.c.conversation == sa.bindparam("of"))
 _UPDATE = runs.update().where(_OF_JOB)
 _ADVANCE = _UPDATE.where(runs.c.log_length == sa.bindparam("had_log"), runs.c.last_event == sa.bindparam("had_event"))
+_DROP_PROVISIONAL = entries.delete().where(
+    entries.c.conversation == sa.bindparam("of"), entries.c.position == sa.bindparam("at")
+)
 _ADD_ENTRIES, _ADD_EVENTS = entries.insert(), events.insert()
 
 
@@ -43,8 +50,10 @@ class Progress:
     cost: float | None
     stalls: int
     """Crashes since a tool last succeeded."""
+    provisional: SideRequest | None = None
+    """Stored after the log's end. The other fields leave it out."""
 
-    def after(self, new_entries: Sequence[Entry], event_count: int) -> Self:
+    def after(self, new_entries: Sequence[Entry], event_count: int, provisional: SideRequest | None) -> Self:
         bills = (entry.bill for entry in new_entries if isinstance(entry, Reply | SideRequest))
         total = Total.of([self, *bills])
         has_advanced = any(isinstance(entry, Answer) and not entry.is_error for entry in new_entries)
@@ -55,6 +64,7 @@ class Progress:
             usage=total.usage,
             cost=total.cost,
             stalls=0 if has_advanced else self.stalls,
+            provisional=provisional or (None if new_entries else self.provisional),
         )
 
 
@@ -80,11 +90,13 @@ def append(
     lines: Sequence[str],
     new_events: Sequence[StoredEvent],
     seconds: float,
+    provisional: SideRequest | None,
 ) -> Progress:
-    after = before.after(new_entries, len(new_events))
+    after = before.after(new_entries, len(new_events), provisional)
+    total = Total.of([after, after.provisional.bill]) if after.provisional else after
     expected = {"of_job": before.job, "had_log": before.log_length, "had_event": before.last_event}
     changes: dict[str, object] = {"log_length": after.log_length, "last_event": after.last_event}
-    changes |= {"usage": as_json(after.usage), "cost": after.cost, "seconds": seconds, "stalls": after.stalls}
+    changes |= {"usage": as_json(total.usage), "cost": total.cost, "seconds": seconds, "stalls": after.stalls}
     if any(isinstance(entry, Prompt | Decision) for entry in new_entries):
         changes["input"] = None
 
@@ -93,7 +105,9 @@ def append(
         if run and (run.log_length, run.last_event) == (after.log_length, after.last_event):
             return after
         raise SupersededError("this worker no longer has the run")
-    if lines:
+    if provisional or (before.provisional and lines):
+        connection.execute(_DROP_PROVISIONAL, {"of": before.conversation, "at": before.log_length})
+    if lines := [*lines, entry_to_json(provisional)] if provisional else lines:
         placed = enumerate(lines, before.log_length)
         rows = [{"conversation": before.conversation, "position": n, "entry": line} for n, line in placed]
         connection.execute(_ADD_ENTRIES, rows)

@@ -66,9 +66,14 @@ class StreamReader:
         usage = self.message.get("usage") or {}
         # `message_start` counts a token or so, and the real count comes at the end.
         if blocks and not self._has_output_count and (usage.get("output_tokens") == 1 or not self.is_complete):
-            reported = usage["output_tokens"] if type(usage.get("output_tokens")) is int else 0
-            estimate = sum(block.estimated_tokens() for block in blocks)
-            self.message["usage"] = usage | {"output_tokens": max(reported, estimate)}
+            self.message["usage"] = _with_estimated_output(usage, blocks)
+
+    def so_far(self) -> Json:
+        """The message as it would be billed if the stream broke off now. It is empty until the message has begun."""
+        usage = self.message.get("usage") or {}
+        if self._content.blocks and not self._has_output_count:
+            usage = _with_estimated_output(usage, self._content.blocks)
+        return self.message and self.message | {"content": [], "usage": usage}
 
     def _start(self, message: Json) -> None:
         """A second `message_start` is a harmless repeat, unless the blocks then start again too."""
@@ -137,3 +142,8 @@ class StreamReader:
         self.unfinished = tuple(i for i, block in enumerate(blocks) if block.is_cut_off or i in errors or i in cut_off)
         self.message |= {"content": content, "stop_reason": stop_reason}
         self.input_errors, self.is_complete = errors, True
+
+
+def _with_estimated_output(usage: Json, blocks: list[Block]) -> Json:
+    reported = usage["output_tokens"] if type(usage.get("output_tokens")) is int else 0
+    return usage | {"output_tokens": max(reported, sum(block.estimated_tokens() for block in blocks))}
