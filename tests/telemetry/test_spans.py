@@ -1,6 +1,7 @@
 import json
 import logging
 import sys
+import webbrowser
 from pathlib import Path
 
 import anyio
@@ -8,15 +9,18 @@ import pytest
 import structlog
 from mcp import Client
 from mcp.server.lowlevel import Server
+from oauth_kit import Browser, GuardedServer
 from opentelemetry import trace
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON, ParentBased, TraceIdRatioBased
 from opentelemetry.trace import SpanKind, StatusCode
 from telemetry_shop import DELIVERIES, SWITCH, SYSTEM, TASK, TOOLS, answer, shop_tool
+from web_server import error
 
 from warmloop import Compaction, Conversation, ModelError
 from warmloop.telemetry.metrics import Bounded
 from warmloop.testing import Call, Fail, Fault, Reply, Say, Search, Use
-from warmloop.tools.mcp import McpServer
+from warmloop.tools.mcp import McpServer, mcp_servers
+from warmloop.tools.mcp.login import log_in
 
 SERVERS = Path(__file__).parents[1] / "servers"
 SECRET = "hunter2-very-secret"
@@ -278,6 +282,20 @@ async def test_a_secret_reaches_no_span_metric_or_log(otel, run_with_secrets, ca
     assert refused == ["echo", "unknown", "search_tools"]
     failed = [span for span in otel.spans("warmloop.mcp.connect") if span.status.status_code == StatusCode.ERROR]
     assert {span.attributes["warmloop.mcp.server"] for span in failed} == {"web"}
+
+
+async def test_a_logins_tokens_reach_no_span_even_with_content_on(api, shop, otel, tmp_path, monkeypatch):
+    monkeypatch.setenv(SWITCH, "true")
+    monkeypatch.setattr(webbrowser, "open", Browser().open)
+    api.script = [Use("mcp__web__act", {}), Say("Done")]
+    with GuardedServer() as web:
+        (config := tmp_path / "mcp.json").write_text(json.dumps({"web": {"url": web.url}}))
+        await log_in(*mcp_servers(config))
+        web.access.clear()
+        web.answers["tools/call"] = lambda _: error(-32603, f"not for {list(web.access)}")
+        await shop(tools=mcp_servers(config), allowed_tools=["mcp__web"]).run("Go")
+    assert "not for ['***']" in otel.text()
+    assert web.MARK not in otel.text()
 
 
 async def test_the_switch_records_content_but_never_a_key(otel, run_with_secrets, monkeypatch):

@@ -192,3 +192,13 @@ async def test_a_tool_that_the_api_still_refuses_is_set_aside(delivery, rough, a
     result = await make_agent(tools=[server], allowed_tools=["mcp__rough"], delivery=delivery).run("Go")
     assert (result.text, last_text(api)) == ("Done", "done")
     assert caplog.text.count("Set aside the tool 'mcp__rough__odd'") == 1
+
+
+@pytest.mark.parametrize(("limit", "kinds"), [(25_000, ["document"]), (200, ["text"])])
+async def test_a_pdf_is_passed_on_if_it_fits(limit, kinds, api, web, make_agent):
+    Image.new("RGB", (8, 8)).save(pdf := io.BytesIO(), "PDF")
+    resource = {"uri": "file:///a.pdf", "blob": base64.b64encode(pdf.getvalue()).decode()}
+    web.answers["tools/call"] = {"content": [{"type": "resource", "resource": resource}]}
+    api.script = [Use("mcp__web__act", {}), Say("Done")]
+    await make_agent(tools=[web.server()], allowed_tools=["mcp__web"], max_result_tokens=limit).run("Go")
+    assert [block["type"] for block in last_result(api)["content"]] == kinds

@@ -10,6 +10,7 @@ from mcp import MCPError, types
 from mcp.client import InputRequiredRoundsExceededError
 from mcp.client.oauth import OAuthError
 from mcp.shared.exceptions import ConnectionClosedError
+from opentelemetry import trace
 from pydantic import ValidationError
 
 from warmloop.conversation.encoding import Json, plain_copy
@@ -68,7 +69,8 @@ async def _send(session: Session, method: str, name: str, arguments: Json) -> tu
                 await session.client.list_resources(cursor=arguments.get("cursor"))
         except _REQUEST_ERRORS as error:
             failure = error
-    spans.annotate(_attributes(session, method, seen, failure))
+    if trace.get_current_span().is_recording():
+        spans.annotate(_attributes(session, method, seen, failure))
     return seen, failure
 
 

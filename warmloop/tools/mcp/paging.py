@@ -27,8 +27,9 @@ async def all_pages(fetch: Callable[[str | None], Awaitable[Json]], key: str) ->
                 raise
             break  # some servers mean "no more" by an empty cursor, and then refuse it
         known = len(by_name)
-        items += [item for item in page[key] if by_name.get(_name(item)) != item]
-        by_name |= {_name(item): item for item in page[key]}
+        named = [(_name(item), item) for item in page[key]]
+        items += [item for name, item in named if by_name.get(name) != item]
+        by_name.update(named)
         if len(items) > MAX_ITEMS:
             raise ServerError(f"it lists more than the limit of {MAX_ITEMS:,} {key}")
         if isinstance(ttl := page.get("ttlMs"), int | float):

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -66,7 +67,7 @@ class Session:
                         client_info=types.Implementation(name="warmloop", version=version("warmloop")),
                         message_handler=self._on_message,
                         elicitation_callback=self.elicitation.on_question if self.elicitation else None,
-                        middleware=[seal_span, _keep_raw_result, *([_brief_probe] if self.server.command else [])],
+                        middleware=[self._around_request],
                         validate_tool_results=False,
                     )
                     self.handshake_failed = True
@@ -101,6 +102,12 @@ class Session:
             else:
                 transport = stdio_transport(server, self.channel)
             yield await stack.enter_async_context(transport)
+
+    async def _around_request(self, message: MCPMessage[Any], call_next: SendNext) -> Json:
+        """All our middleware as one layer, since the SDK copies a request for each."""
+        if message.method == "server/discover" and self.server.command:
+            call_next = partial(_brief_probe, call_next=call_next)
+        return await seal_span(message, partial(_keep_raw_result, call_next=call_next))
 
     @property
     def is_modern(self) -> bool:
@@ -194,6 +201,6 @@ async def _brief_probe(message: MCPMessage[Any], call_next: SendNext) -> Json:
 
     One that was only slow to start loses nothing: the SDK asks again if it then refuses `initialize`.
     """
-    with anyio.move_on_after(SIDE_REQUEST_SECONDS if message.method == "server/discover" else None):
+    with anyio.move_on_after(SIDE_REQUEST_SECONDS):
         return await call_next(message)
     raise MCPError(types.REQUEST_TIMEOUT, "it gave no answer to server/discover")
