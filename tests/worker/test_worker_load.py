@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import platform
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -194,3 +196,28 @@ async def test_a_deleted_conversation_is_in_no_file(served, tmp_path):
         assert files_with_it()
         await client.delete("/v1/conversations/c")
         assert not files_with_it()
+
+
+MOUNTED = """
+import ctypes, sys, anthropic, anyio
+from warmloop import Agent
+from warmloop.worker import Worker
+
+async def main():
+    client = anthropic.AsyncAnthropic(api_key="dummy", base_url=sys.argv[1])
+    async with Worker(Agent(client=client), database=sys.argv[2]):
+        ctypes.CDLL(None).malloc_stats()
+
+anyio.run(main)
+"""
+
+
+@pytest.mark.integration
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has a heap for each thread")
+@sqlite_only
+def test_a_mounted_workers_threads_share_one_heap(api, database, monkeypatch):
+    monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
+    done = subprocess.run(
+        [sys.executable, "-c", MOUNTED, api.url, database], capture_output=True, text=True, check=True
+    )
+    assert done.stderr.count("Arena ") == 1
