@@ -7,6 +7,7 @@ import pytest
 
 from warmloop import Bill, Conversation, ConversationError, Usage
 from warmloop.conversation.blocks import text_block
+from warmloop.conversation.context import Round
 from warmloop.conversation.entries import (
     Answer,
     ApprovalRequest,
@@ -19,7 +20,6 @@ from warmloop.conversation.entries import (
     Start,
     Summary,
 )
-from warmloop.conversation.state import Round
 
 PREFIX = Prefix("model", "system", "", "eager", (), {}, {}, "eager", "digest")
 PROMPT = Prompt((text_block("Go"),))

@@ -6,7 +6,7 @@ from typing import get_args
 
 import pytest
 
-from warmloop import Agent, FileStore, Tool
+from warmloop import Agent, Conversation, FileStore, Tool
 from warmloop.conversation.entries import Entry
 from warmloop.conversation.log import VERSION
 from warmloop.testing import Call, Say
@@ -35,3 +35,26 @@ async def test_a_stored_conversation_goes_on_with_the_same_bytes(api, version):
 def test_the_latest_sample_has_every_kind_of_entry():
     entries = FileStore(SAMPLES / f"{VERSION}.jsonl").load().entries
     assert {type(entry) for entry in entries} == set(get_args(Entry))
+
+
+async def test_a_file_of_version_1_is_migrated_whole_by_its_first_write_and_not_before(api, tmp_path):
+    (path := tmp_path / "chat.jsonl").write_bytes(old := (SAMPLES / "1.jsonl").read_bytes())
+    conversation = (store := FileStore(path)).load()
+    before = list(conversation.entries)
+    await store.save(conversation)
+    assert path.read_bytes() == old
+
+    api.script = [Say("Bye.")]
+    await Agent(**SETTINGS, client=api.client(), clock=api.clock).run("Goodbye", conversation, store=store)
+    assert json.loads(path.read_text().partition("\n")[0])["version"] == VERSION
+    assert FileStore(path).load().entries == conversation.entries
+    assert conversation.entries[: len(before)] == before
+
+
+async def test_a_run_that_version_1_paused_goes_on(api):
+    head, *lines = (SAMPLES / "1.jsonl").read_text().splitlines()
+    asked = next(number for number, line in enumerate(lines) if '"approval_request"' in line)
+    conversation, api.script = Conversation.from_json(head, lines[: asked + 1]), [Say("Refunded.")]
+    agent = Agent(**SETTINGS, client=api.client(), clock=api.clock)
+    [call] = (await agent.run(conversation=conversation)).pending
+    assert (await agent.run(conversation=conversation, approvals={call.id: True})).text == "Refunded."

@@ -5,7 +5,7 @@ from datetime import date
 import pytest
 from pydantic import BaseModel, Field
 
-from warmloop import Content, ModelError, Tool, tool
+from warmloop import Content, Tool, tool
 from warmloop.testing import Call, Fail, Fault, Replay, Reply, Say, Use
 
 PNG = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(b"\x89PNG" * 50_000).decode()}
@@ -141,29 +141,6 @@ async def test_the_recorded_programmatic_calls_replay_through_the_loop(api, make
     ] * 14
 
 
-BAD_IMAGE = Fail(400, message="messages.0.content.0.image.source.base64.data: Could not process image")
-
-
-def refuse_images(step):
-    return lambda turn: BAD_IMAGE if '"image/png"' in json.dumps(turn.body) else step(turn)
-
-
-async def test_a_result_that_the_api_refuses_does_not_end_the_conversation(api, make_agent, shop, results):
-    api.script = refuse_images(lambda turn: Say("Can't see it") if turn.results else Call("scan", {"id": 1}))
-    api.expect = {"rewrites": 1}
-    result = await make_agent(tools=[shop.tool("scan", lambda arguments: Content([IMAGE]))]).run("Go")
-    assert (result.text, results()) == ("Can't see it", [("[The API refused the image here.]", False)])
-    assert PNG["data"] in result.conversation.to_json()
-
-
-async def test_a_prompt_that_the_api_refuses_is_an_error_that_the_next_prompt_gets_past(api, make_agent):
-    api.script, api.expect = refuse_images(lambda turn: Say("Hello")), {"rewrites": 1}
-    agent = make_agent()
-    with pytest.raises(ModelError, match="Could not process image") as raised:
-        await agent.run([IMAGE, "What is this?"])
-    assert (await agent.run("Never mind", raised.value.conversation)).text == "Hello"
-
-
 SCRIPT = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "code_execution", "input": {"code": "pay(1)"}}
 EXECUTION = {"type": "code_execution_20260120", "name": "code_execution"}
 
@@ -189,3 +166,10 @@ async def test_a_script_whose_container_expired_during_an_approval_is_given_up(a
     api.script = lambda turn: Fail(400, message="container: expired") if "container" in turn.body else Say("Paid")
     result = await agent.run(conversation=stopped.conversation, approvals={"toolu_1": True})
     assert (result.text, shop.names) == ("Paid", ["pay"])
+
+
+async def test_a_paused_turn_sends_its_container_beside_the_applications_skills(api, make_agent):
+    started, skills = {"id": "container_1"}, [{"type": "anthropic", "skill_id": "xlsx", "version": "latest"}]
+    api.script = [Reply(SCRIPT, container=started, stop_reason="pause_turn"), Say("Done")]
+    await make_agent(api_tools=[EXECUTION], extra_body={"container": {"skills": skills}}).run("Go")
+    assert [each.body["container"] for each in api.requests] == [{"skills": skills}, {"skills": skills, **started}]

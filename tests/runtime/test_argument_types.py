@@ -30,7 +30,7 @@ MESSAGES = [{"role": "user", "content": "Hello"}]
         (a_tool, {"read_only": "no"}, "read_only must be a bool"),
         (Catalog, {"ranker": "bm25"}, "ranker must be a Ranker"),
         (Catalog().search, {"query": ["a"]}, "query must be a string"),
-        (Compaction, {"trigger_tokens": 0.8}, "trigger_tokens must be a whole number, not 0.8"),
+        (Compaction, {"trigger_tokens": 0.8}, "trigger_tokens must be a whole number or None, not 0.8"),
         (CodeLimits, {"calls": True}, "calls must be"),
         (FileStore, {"path": None}, "path must be"),
         (partial(Prices, 1, 1, 1, 1, 1), {"web_search": "0.01"}, "web_search must be a number"),

@@ -122,7 +122,7 @@ HEAD = '{"format":"warmloop.conversation","version":1,"id":"a","entries":[]}'
         ("Dear diary", "Expecting value"),
         ('{"mcpServers": {}}', "not a warmloop conversation"),
         (HEAD[:-9], "Unterminated string"),
-        (HEAD.replace('"version":1', '"version":2'), "format version 2"),
+        (HEAD.replace('"version":1', '"version":3'), "format version 3"),
         (HEAD + '\n{"type":"note"\n{"type":"note","text":"b"}', "entry 0"),
         (HEAD + '\n{"type":"note","text":1}', "entry 0 .* text"),
         (HEAD + '\n{"type":"poem"}', "unknown type 'poem'"),
@@ -183,3 +183,23 @@ async def test_a_run_that_is_refused_at_once_creates_no_file(make_agent, tmp_pat
 async def test_warming_the_prefix_alone_saves_nothing(make_agent, path, conversation):
     assert await make_agent(system="A rule. " * 1_000).warm(conversation, store=FileStore(path))
     assert not path.exists()
+
+
+async def test_zeros_in_the_place_of_any_end_of_a_write_cost_only_that_entry(path):
+    await add(FileStore(path), "one")
+    acknowledged = path.stat().st_size
+    await add(FileStore(path), "三")
+    whole = path.read_bytes()
+    for start in range(acknowledged, len(whole)):
+        for rest in (b"", whole[start + 1 :]):  # a later block of the write may have reached the disk
+            path.write_bytes(whole[:start] + b"\0" * 150 + rest)
+            await add(FileStore(path), "next")
+            assert notes(path) == ["one", "next"]
+
+
+async def test_zeros_among_acknowledged_entries_are_an_error_and_nothing_is_cut_off(path):
+    await add(FileStore(path), "one", "two", "three")
+    path.write_bytes(damaged := path.read_bytes().replace(b"one", b"\0\0\0"))
+    with pytest.raises(ConversationError, match="entry 0"):
+        FileStore(path).load()
+    assert path.read_bytes() == damaged

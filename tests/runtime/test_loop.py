@@ -82,7 +82,7 @@ async def test_each_way_of_stopping_has_a_status_and_can_be_continued(api, make_
     agent = make_agent(compaction=None)
     result = await agent.run("Go")
     assert result.status == status
-    api.script = [Say("More")]
+    api.script, api.expect = [Say("More")], {"rewrites": int(status == "refusal")}
     assert (await agent.run("And?", result.conversation)).text == "More"
 
 
@@ -111,7 +111,7 @@ async def test_no_call_runs_from_a_reply_that_the_api_disowns(api, make_agent, s
     api.script = [Reply(Call("cancel_order", {"id": 1}), stop_reason=stop_reason), Say("Done")]
     agent = make_agent(tools=shop.tools, delivery="eager")
     conversation = (await agent.run("Go")).conversation
-    api.script = [Say("Fine")]
+    api.script, api.expect = [Say("Fine")], {"rewrites": int(stop_reason == "refusal")}
     await agent.run("Never mind", conversation)
     assert shop.ran == []
 
@@ -123,15 +123,6 @@ async def test_thinking_and_unknown_blocks_are_replayed_as_received(api, make_ag
     first, second = turns()
     assert [block["type"] for block in first.response["content"]] == ["thinking", "hologram", "tool_use"]
     assert json.dumps(second.body["messages"][1]["content"]) == json.dumps(first.response["content"])
-
-
-async def test_an_empty_reply_leaves_a_conversation_that_can_go_on(api, make_agent):
-    api.thinking = False
-    api.script = [Reply({"type": "text", "text": ""})]
-    agent = make_agent()
-    result = await agent.run("Go")
-    api.script = [Say("Here")]
-    assert (result.text, (await agent.run("Hello?", result.conversation)).text) == ("", "Here")
 
 
 async def test_the_turn_limit_stops_a_run_that_can_then_be_resumed(api, make_agent, shop):

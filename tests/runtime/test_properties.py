@@ -160,8 +160,10 @@ quick = settings(
 def test_searches_calls_errors_cancellations_and_reloads_only_extend(actions, delivery):
     if delivery == "eager":
         actions = [(*each[:2], without_searches(each[2]), each[3]) if each[0] == "run" else each for each in actions]
-    api, _ = play(actions, delivery)
-    api.assert_healthy(rewrites=0)
+    api, conversation = play(actions, delivery)
+    declined = [each for each in conversation.entries if isinstance(each, entries.Withdrawal)]
+    assert {each.reason for each in declined} <= {"declined"}
+    api.assert_healthy(rewrites=None if declined else 0)
 
 
 def without_searches(script):

@@ -69,7 +69,7 @@ async def test_prices_or_a_real_name_make_a_cost_limit_work_behind_an_alias(api,
 @pytest.mark.parametrize("ttl", ["5m", "1h"])
 async def test_listed_prices_agree_with_the_emulators_in_every_tier(api, make_agent, model, ttl):
     api.script = [*[read("ledger", 24_000)] * 5, Say("Done")]
-    result = await make_agent(model=model, tools=TOOLS, cache_ttl=ttl).run("Go")
+    result = await make_agent(model=model, tools=TOOLS, cache_ttl=ttl, compaction=None).run("Go")
     assert result.cost == pytest.approx(api.cost)
 
 

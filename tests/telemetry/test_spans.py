@@ -16,7 +16,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 from telemetry_shop import DELIVERIES, SWITCH, SYSTEM, TASK, TOOLS, answer, shop_tool
 from web_server import error
 
-from warmloop import Compaction, Conversation, ModelError
+from warmloop import Compaction, Conversation, ModelError, Tool
 from warmloop.telemetry.metrics import Bounded
 from warmloop.testing import Call, Fail, Fault, Reply, Say, Search, Use
 from warmloop.tools.mcp import McpServer, mcp_servers
@@ -326,3 +326,22 @@ async def test_attributes_stay_small_at_any_catalog_size(api, shop, otel, size):
     await shop(tools=[*TOOLS, *(shop_tool(f"refund_kind{number}") for number in range(size))]).run("Refund it")
     attributes = sum(len(json.dumps(dict(span.attributes))) for span in otel.spans())
     assert attributes / len(api.requests) < 3_000
+
+
+@pytest.mark.parametrize("arguments", [{"text": "word " * 20_000}, {"rows": [{"a": "b"}] * 9_000}, {"k" * 40_000: 1}])
+async def test_content_that_is_cut_is_still_json(api, make_agent, otel, monkeypatch, arguments):
+    monkeypatch.setenv(SWITCH, "true")
+    api.script = [Use("echo", arguments), Say("Done")]
+    await make_agent(tools=[Tool("echo", "Echo.", {"type": "object"}, json.dumps)]).run("Go")
+    names = ("gen_ai.input.messages", "gen_ai.output.messages", "gen_ai.tool.call.arguments")
+    values = [span.attributes[name] for span in otel.spans() for name in names if name in span.attributes]
+    assert len(values) == 7
+    assert all(json.loads(value) and len(value) <= 32_000 for value in values)
+
+
+async def test_a_request_names_its_server_and_token_counts_their_modality(api, shop, otel):
+    api.script = answer
+    await shop(delivery="eager").run("Hello")
+    [span], [point] = otel.spans("chat"), otel.points("gen_ai.client.inference.usage.input_tokens")
+    assert f"http://{span.attributes['server.address']}:{span.attributes['server.port']}" == api.url
+    assert point.attributes["gen_ai.token.modality"] == "unknown"

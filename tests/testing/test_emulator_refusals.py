@@ -15,6 +15,7 @@ LONG = MARKER | {"ttl": "1h"}
 SERVER_CALL = {"type": "server_tool_use", "id": "srvtoolu_1", "name": BM25["name"], "input": {"query": "x"}}
 CALLED = (user("Hi"), assistant(call()))
 NOTE = {"role": "system", "content": "Be brief."}
+THOUGHT = {"type": "thinking", "thinking": "", "signature": "x"}
 COMPACT = {"type": "compact_20260112"}
 
 
@@ -95,6 +96,7 @@ REFUSALS = [
     ("'^srvtoolu_", body(user("Hi"), assistant(SERVER_CALL | {"id": "call_1"}))),
     ("at most 200 characters", body(user("Hi"), assistant(call(name="a" * 201)), user(result()))),
     ("at least 1 character", body(user("Hi"), assistant(call(name="")), user(result()))),
+    ("cannot be `thinking`", body(user("Hi"), assistant(THOUGHT), user("And?"))),
     ("exceed context limit", body(user("word " * 99_900), model="claude-sonnet-4")),
     ("prompt is too long", body(user("word " * 100_001), model="claude-haiku-4-5")),
 ]

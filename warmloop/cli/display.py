@@ -26,6 +26,7 @@ _STOPS: dict[Status, str] = {
     "server_timeout": "the API ran out of time",
     "refusal": "the model declined",
     "invalid_output": "the reply didn't fit its schema",
+    "no_progress": "the model kept repeating a call that failed, or gave only empty replies",
     "incomplete": "the reply ended for an unknown reason",
 }
 
@@ -72,12 +73,19 @@ class Display:
                 void = ", so ignore the reply above" if self._streaming and self._reply else ""
                 self._reply = []
                 self._note("retry", f"in {event.delay:.1f} s{void}: {event.cause}", "yellow")
+            case _:
+                self._report(event)
+
+    def _report(self, event: events.Event) -> None:
+        match event:
             case events.ToolsFound():
                 self._note(*self._search(event))
             case events.CallStarted(call):
                 self._note("call", f"{call.tool} {to_text(call.arguments)}" if self.quotes else call.tool)
             case events.CallFinished(is_error=True):
                 self._note("failed", self._failure(event), "yellow")
+            case events.Withdrawn():
+                self._note("left out", f"part of the conversation, as {event.reason.replace('_', ' the ')}")
             case events.SteppedDown():
                 self._note("without", f"{event.feature}: {event.evidence}", "yellow")
             case events.Compacted():
@@ -139,7 +147,10 @@ def noting_what_is_kept(conversation: Conversation, how_to_go_on: str) -> Iterat
     try:
         yield
     except (ModelError, ConfigError) as error:
-        if conversation.state.needs_reply:
+        state = conversation.state
+        if state.interruption and state.interruption.cause == "rejected":
+            error.add_note("The endpoint won't take this input. Your next prompt leaves it out.")
+        elif state.needs_reply:
             error.add_note(f"The prompt is kept, and the model will still see it. To try it again, {how_to_go_on}.")
         raise
 

@@ -1,6 +1,7 @@
 """Content blocks stay in the API's own form. These are the few things that we need to know about them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import chain, count
 from typing import Any
 
 from warmloop.conversation.encoding import Json, estimate_tokens
@@ -10,6 +11,8 @@ SERVER_SEARCH = "tool_search_tool_"
 """How the names of the API's own search tools begin."""
 SEARCH_TOOL_NAME = "search_tools"
 CALL_TOOL_NAME = "call_tool"
+UNNAMED = "unnamed"
+"""Stands for the name of a call where there is none that can be sent."""
 
 _IMAGE_TOKENS = 1_600
 _PDF_BYTES_PER_TOKEN = 40
@@ -32,6 +35,27 @@ def is_server_search(block: Json) -> bool:
     """Whether this is either half of a search that the API ran."""
     name: str = block["name"] if block["type"] == "server_tool_use" else block["type"]
     return name.startswith(SERVER_SEARCH)
+
+
+def is_media(block: Json) -> bool:
+    return block["type"] in ("image", "document") and block.get("source", {}).get("type") not in ("text", "content")
+
+
+def notice(name: str, text: str) -> Json:
+    """A definition that only carries text, for where neither a result nor the user's turn may hold it."""
+    return {"name": name, "description": f"Not a tool, so never call it.\n{text}", "input_schema": {"type": "object"}}
+
+
+def unique(name: str, is_taken: Callable[[str], bool]) -> str:
+    return next(each for each in chain([name], (f"{name}_{number}" for number in count(2))) if not is_taken(each))
+
+
+def is_forced(tool_choice: Json | None) -> bool:
+    return (tool_choice or {}).get("type") in ("any", "tool")
+
+
+def unforced(tool_choice: Json) -> Json:
+    return {key: value for key, value in tool_choice.items() if key != "name"} | {"type": "auto"}
 
 
 def query_of(arguments: Json) -> Any:

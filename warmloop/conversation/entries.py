@@ -1,9 +1,9 @@
 """Everything that a log can hold. These classes and their fields are the stored format."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
-from warmloop.conversation.blocks import is_blank
+from warmloop.conversation.blocks import THINKING, is_blank, text_of
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.usage import Bill
 
@@ -65,10 +65,29 @@ class Options:
 
 
 @dataclass(frozen=True, slots=True)
+class Terms:
+    """What a run may do and what it owes, wherever it is resumed."""
+
+    only_tools: tuple[str, ...] | None = None
+    output: str | None = None
+    """The name of the type that its answer must have."""
+
+
+@dataclass(frozen=True, slots=True)
 class Prompt:
     content: tuple[Json, ...]
     background: str = ""
     """The application's text for this run, such as the date, shown before the user's."""
+    terms: Terms = Terms()
+    repeats: bool = False
+    """Whether this is the last prompt sent again before its run had ended. It enters the context only once."""
+
+
+@dataclass(frozen=True, slots=True)
+class Resume:
+    """The last prompt's run goes on, under these terms."""
+
+    terms: Terms
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,17 +106,32 @@ class Reply:
     """The indexes of blocks that were cut off, or whose input was not a JSON object."""
     found: tuple[Discovery, ...] = ()
     """What the API's own search loaded."""
+    mended: tuple[tuple[int, Json | None], ...] = ()
+    """By index, what is acted on and sent back in the place of a block. `None` makes it void."""
+    input_errors: tuple[tuple[int, str], ...] = ()
+    """By index, what was wrong with the input of each call that was not a JSON object."""
 
     @property
     def stop_reason(self) -> str | None:
         return self.message.get("stop_reason")
 
     @property
+    def content(self) -> list[Json | None]:
+        content: list[Json | None] = self.message["content"]
+        mended = dict(self.mended)
+        return [mended.get(index, block) for index, block in enumerate(content)] if mended else content
+
+    @property
+    def text(self) -> str:
+        """A cited answer comes in many blocks, and the spaces between them count."""
+        return "" if self.stop_reason == "refusal" else text_of(self.message["content"], "")
+
+    @property
     def blocks(self) -> list[Json]:
         """The content to replay: all of it, but for what the API would reject."""
         if self.stop_reason == "refusal":
             return []
-        content: list[Json] = self.message["content"]
+        content = [block for block in self.content if block]
         answered = {block.get("tool_use_id") for block in content}
         will_resume = self.stop_reason in ("tool_use", "pause_turn")
 
@@ -111,7 +145,10 @@ class Reply:
                     return block.get("content") is not None
             return not is_blank(block)
 
-        return list(filter(is_replayable, content))
+        blocks = list(filter(is_replayable, content))
+        while blocks and blocks[-1]["type"] in THINKING and not will_resume:  # a finished turn can't end in thinking
+            blocks.pop()
+        return blocks
 
     @property
     def is_compaction(self) -> bool:
@@ -158,6 +195,8 @@ class Answer:
     """The ids of a search's hits that were in the context already."""
     missed: tuple[str, ...] = ()
     """The lines of a search's query that matched nothing."""
+    remark: str = ""
+    """What the runtime or a server has to say beside the result. It travels within it, never as user text."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,6 +206,7 @@ class Preload:
     call_id: str
     found: tuple[Discovery, ...]
     note: str
+    remark: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,16 +232,46 @@ class Repair:
     set_aside: tuple[str, ...] = ()
     """The ids of tools."""
     drops_media: bool = False
-    """Whether only text is left of the input since the last reply."""
+    """Whether only text is left of the input since the last reply. Only logs of version 1 have this."""
     abandons_turn: bool = False
     """Whether a turn that the API left open is given up, such as a script whose container has expired."""
+    drops_extras: bool = False
+    """Whether earlier text and calls lose every field that they can do without."""
+
+
+class Part(NamedTuple):
+    """The smallest thing that can leave the context: see `parts.py`."""
+
+    position: int
+    """Of its item."""
+    number: int
+
+
+WithdrawalReason: TypeAlias = Literal["rejected", "over_limit", "declined", "replaced"]
+
+
+@dataclass(frozen=True, slots=True)
+class Withdrawal:
+    """A rewrite that puts a note in the place of some parts of the context."""
+
+    reason: WithdrawalReason
+    parts: tuple[Part, ...]
+    evidence: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Interruption:
+    """Why a run stopped short, where that decides what the next prompt does with its input."""
+
+    cause: Literal["cancelled", "rejected"]
+    evidence: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class SideRequest:
     """A request that was paid for, but whose reply is no part of the conversation."""
 
-    kind: Literal["probe", "refresh", "summary", "discarded"]
+    kind: Literal["probe", "refresh", "summary", "discarded", "nested"]
     bill: Bill
 
 
@@ -209,6 +279,7 @@ Entry: TypeAlias = (
     Prefix
     | Options
     | Prompt
+    | Resume
     | Note
     | Reply
     | ApprovalRequest
@@ -219,5 +290,7 @@ Entry: TypeAlias = (
     | Summary
     | StepDown
     | Repair
+    | Withdrawal
+    | Interruption
     | SideRequest
 )

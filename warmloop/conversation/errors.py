@@ -24,8 +24,9 @@ class ConversationError(WarmloopError, ValueError):
 
 
 class ModelError(WarmloopError):
-    """The endpoint refused a request, or kept failing. The SDK's exception is the `__cause__`."""
+    """The endpoint rejected a request, or kept failing. The SDK's exception is the `__cause__`."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, request_id: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.request_id = request_id

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from warmloop.conversation.encoding import Json
-from warmloop.conversation.entries import Entry, Preload, Reply, SideRequest, StepDown, Summary
+from warmloop.conversation.entries import Entry, Preload, Reply, SideRequest, StepDown, Summary, Withdrawal
 from warmloop.conversation.result import Result, ToolCall
 from warmloop.conversation.searches import Search
 from warmloop.conversation.usage import CacheDiagnosis, Usage
@@ -42,7 +42,7 @@ class SideRequestFinished:
     """A request was paid for whose reply is no part of the conversation."""
 
     kind: str
-    """`probe`, `refresh`, `summary`, or `discarded` for a reply that broke off."""
+    """`probe`, `refresh`, `summary`, `discarded` for a reply that broke off, or `nested` for a run inside a call."""
     usage: Usage
     cost: float | None
     cache: CacheDiagnosis
@@ -87,6 +87,15 @@ class Compacted:
 
 
 @dataclass(frozen=True, slots=True)
+class Withdrawn:
+    """Something has left the context, so that the conversation can go on. The log keeps it."""
+
+    reason: str
+    """`rejected` by the endpoint, `declined` by the API, or `over_limit` for old attachments."""
+    evidence: str
+
+
+@dataclass(frozen=True, slots=True)
 class RunFinished:
     result: Result[Any]
 
@@ -102,6 +111,7 @@ Event: TypeAlias = (
     | CallFinished
     | SteppedDown
     | Compacted
+    | Withdrawn
     | RunFinished
 )
 
@@ -123,3 +133,5 @@ def events_of(entry: Entry, searches: Iterable[Search]) -> Iterator[Event]:
             yield Compacted(entry.text)
         case StepDown():
             yield SteppedDown(entry.feature, entry.evidence)
+        case Withdrawal() if entry.reason != "replaced":
+            yield Withdrawn(entry.reason, entry.evidence)

@@ -20,7 +20,8 @@ from warmloop.conversation.typecheck import check_types
 from warmloop.conversation.usage import Usage
 
 FORMAT = "warmloop.conversation"
-VERSION = 1
+VERSION = 2
+"""Version 2 adds kinds of entry, and fields with defaults, so it reads every entry of version 1 as it is."""
 
 _TYPE_NAMES = {kind: to_snake(kind.__name__) for kind in get_args(Entry)}
 _TYPES = {name: kind for kind, name in _TYPE_NAMES.items()}
@@ -102,7 +103,7 @@ class Conversation:
         except (ValueError, RecursionError) as error:
             raise ConversationError(f"the conversation is not valid JSON: {error}") from error
         match document:
-            case {"format": kind, "version": 1, "id": str(name), "entries": list(entries)} if kind == FORMAT:
+            case {"format": kind, "version": 1 | 2, "id": str(name), "entries": list(entries)} if kind == FORMAT:
                 conversation = cls(name)
             case {"format": kind, "version": int(version)} if kind == FORMAT and version > VERSION:
                 raise ConversationError(

@@ -4,18 +4,23 @@ Each block is encoded once, together with the punctuation before it, so a reques
 conversation is. Cache markers are spliced in at that point, and are never part of what is kept.
 """
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from warmloop.conversation.blocks import (
     CALL_TOOL_NAME,
     SEARCH_TOOL_NAME,
     THINKING,
+    UNNAMED,
     block_tokens,
     is_from_container,
     is_server_search,
+    notice,
     text_block,
+    unique,
 )
-from warmloop.conversation.encoding import BYTES_PER_TOKEN, Json, to_bytes, to_text
+from warmloop.conversation.context import Item, Round
+from warmloop.conversation.encoding import BYTES_PER_TOKEN, Json, digest, to_bytes, to_text
 from warmloop.conversation.entries import (
     Answer,
     Discovery,
@@ -28,12 +33,14 @@ from warmloop.conversation.entries import (
     Ttl,
     defers,
 )
-from warmloop.conversation.state import Item, Round, State
+from warmloop.conversation.state import State
 
 _MARKERS: dict[Ttl, bytes] = {
     "5m": b',"cache_control":{"type":"ephemeral"}}',
     "1h": b',"cache_control":{"type":"ephemeral","ttl":"1h"}}',
 }
+_ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
+_LONGEST_NAME = 128
 _SUMMARY = "This conversation began earlier. Here is your summary of it so far.\n\n<earlier>\n{}\n</earlier>"
 
 
@@ -71,6 +78,9 @@ class Rendering:
         self._tail = self._previous_tail = -1
         self._container_calls: set[str] = set()
         self._notes: list[Json] = []
+        self._ids: set[str] = set()
+        self._echoes: dict[str, Json] = {}
+        """By the id in the log, what a result has to repeat of its call."""
 
     def catch_up(self, context: Sequence[Item]) -> None:
         for index in range(len(self.sizes), len(context)):
@@ -78,9 +88,13 @@ class Rendering:
             self._add_item(context[index], stale=index < self._stale)
             self.sizes.append(self.tokens - before)
 
+    @property
+    def ends_with_input(self) -> bool:
+        return self._role == "user"
+
     def contains(self, text: str) -> bool:
         encoded = to_bytes(text)[1:-1]
-        return any(encoded in block for block in self._blocks)
+        return any(encoded in block for each in (self._tools, self.referenced.values(), self._blocks) for block in each)
 
     def body(
         self,
@@ -155,7 +169,7 @@ class Rendering:
             case Summary():
                 self._add("user", [text_block(_SUMMARY.format(entry.text))])
             case Preload():
-                self._add_search(entry.call_id, entry.found)
+                self._add_search(entry.call_id, entry.found, entry.remark)
                 self._add("user", [text_block(entry.note)])
             case Reply() if stale:
                 self._add_search(f"toolu_search_{item.position}", entry.found)
@@ -171,9 +185,19 @@ class Rendering:
                     self._notes = []
 
     def _add_reply(self, blocks: Iterable[Json]) -> None:
-        blocks = list(blocks)
+        blocks = [self._legal_call(block) if block["type"] == "tool_use" else block for block in blocks]
         self._container_calls = {block["id"] for block in blocks if "id" in block and is_from_container(block)}
         self._add("assistant", blocks)
+
+    def _legal_call(self, call: Json) -> Json:
+        """The call as the API takes it, whichever model wrote it. One that is legal keeps its bytes."""
+        call_id, name = unique(_ILLEGAL.sub("_", call["id"]) or "call", self._ids.__contains__), call["name"]
+        self._ids.add(call_id)
+        toolset = {"toolset_name": call["toolset_name"]} if call.get("toolset_name") else {}
+        self._echoes[call["id"]] = {"tool_use_id": call_id, **toolset}
+        if not name or len(name) > _LONGEST_NAME or _ILLEGAL.search(name):
+            name = _ILLEGAL.sub("_", name[: _LONGEST_NAME // 2]) or UNNAMED
+        return call | {"id": call_id, "name": name}
 
     def _translated(self, block: Json) -> Json | None:
         """A block from before a rewrite, as it can be sent now."""
@@ -188,26 +212,31 @@ class Rendering:
                 return {"type": "tool_use", "id": block["id"], "name": CALL_TOOL_NAME, "input": wrapped}
         return block
 
-    def _add_search(self, call_id: str, found: tuple[Discovery, ...]) -> None:
+    def _add_search(self, call_id: str, found: tuple[Discovery, ...], remark: str = "") -> None:
         if names := [each.name for each in self._showable(found)]:
             call = {"type": "tool_use", "id": call_id, "name": SEARCH_TOOL_NAME}
-            self._add("assistant", [{**call, "input": {"query": " ".join(names)}}])
-            self._add("user", [self._result(Answer(call_id, (), found=found))])
+            self._add("assistant", [self._legal_call({**call, "input": {"query": " ".join(names)}})])
+            self._add("user", [self._result(Answer(call_id, (), found=found, remark=remark))])
 
     def _result(self, answer: Answer) -> Json:
         content = list(answer.content if answer.shown is None else answer.shown)
         found = self._showable(answer.found)
+        remark = [text_block(answer.remark)] if answer.remark else []
         if found and defers(self._prefix.delivery) and not answer.is_error:
-            # A result holds references or text, never both.
+            # A result holds references or text, never both. Only logs of version 1 have content here.
             self._notes += content
+            found += [Discovery("", notice(f"note_{digest(answer.remark)[:8]}", answer.remark))] if remark else []
             content = [{"type": "tool_reference", "tool_name": each.name} for each in found]
             self._refer_to(found)
         elif found:
-            content.append(text_block(self._as_text(found)))
-        elif not content:
+            content += [*remark, text_block(self._as_text(found))]
+        else:
             names = [each.name for each in answer.found if each.name in self._resident]
-            content = [text_block(f"Already loaded: {', '.join(names)}" if names else "(nothing)")]
-        result: Json = {"type": "tool_result", "tool_use_id": answer.call_id, "content": content}
+            content = [
+                *(content or [text_block(f"Already loaded: {', '.join(names)}" if names else "(nothing)")]),
+                *remark,
+            ]
+        result: Json = {"type": "tool_result", **self._echoes[answer.call_id], "content": content}
         return result | {"is_error": True} if answer.is_error else result
 
     def _showable(self, found: Iterable[Discovery]) -> list[Discovery]:

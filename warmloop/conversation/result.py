@@ -22,6 +22,7 @@ Status: TypeAlias = Literal[
     "server_timeout",
     "refusal",
     "invalid_output",
+    "no_progress",
     "incomplete",
 ]
 

@@ -10,12 +10,13 @@ API demands. The two differ in three ways:
 An entry that can't come next is refused before anything changes: see `_why_illegal`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Literal, NamedTuple, TypeAlias
 
-from warmloop.conversation.blocks import is_server_search, without_media
+from warmloop.conversation.blocks import is_server_search
+from warmloop.conversation.context import CLOSE_TURN, Item, Round, text_only, without_extras, without_server_calls
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import (
     Answer,
@@ -23,25 +24,36 @@ from warmloop.conversation.entries import (
     Decision,
     Discovery,
     Entry,
+    Interruption,
     Note,
     Options,
+    Part,
     Prefix,
     Preload,
     Prompt,
     Repair,
     Reply,
+    Resume,
     SideRequest,
     Start,
     StepDown,
     Summary,
+    Terms,
     Ttl,
+    Withdrawal,
+    WithdrawalReason,
 )
 from warmloop.conversation.errors import ConversationError
 from warmloop.conversation.memo import Memoizing
+from warmloop.conversation.parts import parts_of, tool_of, without
 from warmloop.conversation.usage import Total
 
-# An open turn needs its thinking, which a rewrite has to drop. Text from the user closes the turn.
-_CLOSE_TURN = Note("Go on from here.")
+_NOTES: dict[WithdrawalReason, str | None] = {
+    "rejected": "[Left out here: something that the endpoint rejected.]",
+    "over_limit": "[Left out here: an older attachment, since a request can hold only so many.]",
+    "declined": "[Left out here: something that the API declined.]",
+    "replaced": None,
+}
 
 
 @dataclass(slots=True)
@@ -50,6 +62,7 @@ class Call:
 
     block: Json
     is_whole: bool
+    input_error: str | None = None
     request: ApprovalRequest | None = None
     decision: Decision | None = None
     started: bool = False
@@ -60,38 +73,8 @@ class Call:
         return str(self.block["id"])
 
 
-@dataclass(frozen=True, slots=True)
-class Round:
-    answers: tuple[Answer, ...]
-    exclusive: bool
-    """A server call was open, so the API takes nothing after these results."""
-
-
-ContextEntry: TypeAlias = Prompt | Note | Reply | Round | Preload | Summary
-
-
-class Item(NamedTuple):
-    position: int
-    """In the log, of the entry that gave rise to it."""
-    entry: ContextEntry
-
-
-def text_only(entry: ContextEntry) -> ContextEntry:
-    """The same input, with a remark in the place of each block that isn't text."""
-    match entry:
-        case Prompt():
-            return replace(entry, content=without_media(entry.content))
-        case Round():
-            answers = (
-                replace(each, content=without_media(each.content), shown=each.shown and without_media(each.shown))
-                for each in entry.answers
-            )
-            return replace(entry, answers=tuple(answers))
-    return entry
-
-
 Reason: TypeAlias = Literal[
-    "prefix", "compaction", "tool_rejected", "media_rejected", "thinking_rejected", "turn_abandoned"
+    "prefix", "compaction", "withdrawal", "tool_rejected", "media_rejected", "thinking_rejected", "turn_abandoned"
 ]
 
 
@@ -103,6 +86,8 @@ class Rewrite(NamedTuple):
     reason: Reason
     prefix: Prefix
     """The one in force until then."""
+    is_at_tail: bool = False
+    """Whether only input that had no answer changed, so that nothing is stale and the cache holds."""
 
 
 @dataclass
@@ -119,9 +104,17 @@ class State(Memoizing):
     """How many items of the context date from before the last rewrite."""
     prompt: Item | None = None
     """The user's current request."""
+    terms: Terms = field(default_factory=Terms)
+    replies: int = 0
+    """Since the last prompt."""
+    cut_off_calls: int = 0
+    """How many of those ran out of tokens within a call."""
+    interruption: Interruption | None = None
     reply: Reply | None = None
     needs_reply: bool = False
     calls: dict[str, Call] = field(default_factory=dict)
+    call_ids: set[str] = field(default_factory=set)
+    """Of every call so far."""
     oversized: dict[str, Answer] = field(default_factory=dict)
 
     known: dict[str, Discovery] = field(default_factory=dict)
@@ -155,6 +148,11 @@ class State(Memoizing):
         return list(takewhile(lambda item: not isinstance(item.entry, Reply), reversed(self.context)))[::-1]
 
     @property
+    def unanswered_prompt(self) -> Item | None:
+        """The user's current request, if it is in the context and no reply has followed it."""
+        return next((item for item in self.unanswered if self.prompt and item.entry is self.prompt.entry), None)
+
+    @property
     def mid_turn(self) -> bool:
         """Whether the API awaits something, so that nothing else may be sent."""
         return bool(self.calls) or self.awaits_server
@@ -173,12 +171,16 @@ class State(Memoizing):
                 return self._why_call_cannot_advance(entry)
             case Reply() | Summary() | Repair() | Preload() if self.prefix is None:
                 return f"a {type(entry).__name__.lower()} needs a prefix before it"
-            case Reply() | Prefix() | Summary() | Repair() if self.calls:
+            case Resume() | Interruption() if self.prompt is None:
+                return "there has been no run"
+            case Reply() | Prefix() | Summary() | Repair() | Withdrawal() if self.calls:
                 return f"a {type(entry).__name__.lower()} can't come while a call is unanswered"
             case Reply() if not all(map(_is_well_formed, entry.blocks)):
                 return "a call lacks its id, its name or its input"
             case Summary(keep_from=int(start)) if all(item.position != start for item in self.context):
                 return f"a summary keeps the context from entry {start}, which isn't in it"
+            case Withdrawal() if not entry.parts or not parts_of(self.context).keys() >= set(entry.parts):
+                return "a withdrawal names a part that isn't in the context"
         return None if isinstance(entry, Entry) else f"a log takes entries, not a {type(entry).__name__}"
 
     def _why_call_cannot_advance(self, entry: ApprovalRequest | Decision | Start | Answer) -> str | None:
@@ -198,25 +200,35 @@ class State(Memoizing):
         if why := self._why_illegal(entry):
             raise ConversationError(why)
         match entry:
-            case Prompt() | Note() | Preload():
+            case Prompt():
+                self._take_prompt(position, entry)
+            case Note() | Preload():
                 self._queue_input(Item(position, entry))
             case Reply():
                 self._take_reply(position, entry)
             case ApprovalRequest() | Decision() | Start() | Answer():
                 self._advance_call(position, entry)
-            case Prefix() | Summary() | Repair():
+            case Prefix() | Summary() | Repair() | Withdrawal():
                 self._rewrite(position, entry)
             case Options():
                 self.options = entry
+            case Resume():
+                self.terms, self.interruption = entry.terms, None
+            case Interruption():
+                self.interruption = entry
             case StepDown():
                 self.lost[entry.feature] = entry.evidence
         if isinstance(entry, Reply | SideRequest):
             self.total += entry.bill
 
+    def _take_prompt(self, position: int, prompt: Prompt) -> None:
+        self.terms, self.interruption, self.replies, self.cut_off_calls = prompt.terms, None, 0, 0
+        if not (prompt.repeats and self.prompt):
+            self.prompt = Item(position, prompt)
+            self._queue_input(self.prompt)
+
     def _queue_input(self, item: Item) -> None:
-        if isinstance(item.entry, Prompt):
-            self.prompt = item
-        elif isinstance(item.entry, Preload):
+        if isinstance(item.entry, Preload):
             self._load(item.entry)
             self.evicted = []
         self._queued.append(item)
@@ -236,6 +248,8 @@ class State(Memoizing):
         # The API rejects a history in which it has ended its turn without finishing one of its own calls.
         is_turn_lost = (was_awaited and not blocks) or (self._server_calls and not (self.calls or self._paused))
         self.reply, self.needs_reply, self.evicted = reply, self._paused, []
+        self.replies, self.interruption = self.replies + 1, None
+        self.cut_off_calls += reply.stop_reason == "max_tokens" and not all(c.is_whole for c in self.calls.values())
         self.context.append(Item(position, reply))
         self._load(reply)
         if reply.is_compaction:
@@ -252,11 +266,13 @@ class State(Memoizing):
         self._release_input()
 
     def _open_calls(self, reply: Reply, blocks: list[Json]) -> None:
-        unfinished = [reply.message["content"][index] for index in reply.unfinished]
+        unfinished = [reply.content[index] for index in reply.unfinished]
+        errors = {(reply.content[index] or {}).get("id"): error for index, error in reply.input_errors}
         for block in blocks:
             match block:
                 case {"type": "tool_use", "id": call_id}:
-                    self.calls[call_id] = Call(block, is_whole=block not in unfinished)
+                    self.calls[call_id] = Call(block, block not in unfinished, errors.get(call_id))
+                    self.call_ids.add(call_id)
                 case {"type": "server_tool_use" | "mcp_tool_use", "id": call_id}:
                     self._server_calls[call_id] = block
                 case {"tool_use_id": call_id}:
@@ -266,7 +282,7 @@ class State(Memoizing):
     def _resume_after_compaction(self, position: int) -> None:
         """The API paused after its summary, so the user's request can follow it word for word."""
         compacted = self.stale == len(self.context)
-        self._queued.append(self.prompt if compacted and self.prompt else Item(position, _CLOSE_TURN))
+        self._queued.append(self.prompt if compacted and self.prompt else Item(position, CLOSE_TURN))
 
     def _advance_call(self, position: int, entry: ApprovalRequest | Decision | Start | Answer) -> None:
         if isinstance(entry, Start):
@@ -296,7 +312,7 @@ class State(Memoizing):
             self.calls, self.needs_reply = {}, True
             self._release_input()
 
-    def _rewrite(self, position: int, entry: Prefix | Summary | Repair) -> None:
+    def _rewrite(self, position: int, entry: Prefix | Summary | Repair | Withdrawal) -> None:
         match entry:
             case Prefix():
                 self._rewritten(position, "prefix", entry)
@@ -305,10 +321,14 @@ class State(Memoizing):
                 self._rewritten(position, "compaction")
             case Repair():
                 self._rewritten(position, self._repair(entry))
+            case Withdrawal():
+                self._withdraw(position, entry)
         self._release_input()
 
     def _repair(self, repair: Repair) -> Reason:
         self.set_aside.update(repair.set_aside)
+        if repair.drops_extras:
+            self.context = without_extras(self.context)
         if repair.drops_media:
             self._drop_media()
             return "media_rejected"
@@ -319,25 +339,43 @@ class State(Memoizing):
 
     def _drop_media(self) -> None:
         start = len(self.context) - len(self.unanswered)
-        self.context[start:] = [Item(position, text_only(entry)) for position, entry in self.unanswered]
-        if self.prompt:
-            self.prompt = next((item for item in self.context if item.position == self.prompt.position), self.prompt)
+        self._set_context([*self.context[:start], *(Item(at, text_only(entry)) for at, entry in self.unanswered)])
 
     def _abandon_server_calls(self) -> None:
-        """Take the open server calls out of the context, and pass off what their scripts called as direct calls."""
-        abandoned, self._server_calls = self._server_calls, {}
+        self.context, self._server_calls = without_server_calls(self.context, self._server_calls), {}
 
-        def without_them(entry: ContextEntry) -> ContextEntry:
-            if not isinstance(entry, Reply):
-                return entry
-            content = [
-                {key: value for key, value in block.items() if key != "caller" or value.get("tool_id") not in abandoned}
-                for block in entry.blocks
-                if block.get("id") not in abandoned
-            ]
-            return replace(entry, message={**entry.message, "content": content}, unfinished=())
+    def _withdraw(self, position: int, withdrawal: Withdrawal) -> None:
+        gone, parts = set(withdrawal.parts), parts_of(self.context)
+        positions = {part.position for part in gone}
+        first = next(index for index, item in enumerate(self.context) if item.position in positions)
+        # Input that no reply has followed was never part of a signature or of a prefix that was read.
+        is_at_tail = not any(isinstance(item.entry, Reply) and item.entry.blocks for item in self.context[first:])
+        self.set_aside.update(filter(None, (tool_of(parts[part]) for part in gone)))
+        self._set_context(without(self.context, gone, _NOTES[withdrawal.reason], self._tool_names()))
+        for part in gone:
+            self._server_calls.pop(parts[part].get("id", ""), None)
+        if is_at_tail and self.prefix:
+            self.rewrites.append(Rewrite(position, "withdrawal", self.prefix, is_at_tail=True))
+            self._reload()
+        else:
+            self._rewritten(position, "withdrawal")
 
-        self.context = [Item(position, without_them(entry)) for position, entry in self.context]
+    def _set_context(self, edited: list[Item]) -> None:
+        self.context = edited
+        if prompt := self.prompt:
+            same = (item for item in edited if item.position == prompt.position and isinstance(item.entry, Prompt))
+            self.prompt = next(same, prompt)
+
+    def _tool_names(self) -> set[str]:
+        return {*self.known, *(tool.get("name", "") for tool in (self.prefix.tools if self.prefix else ()))}
+
+    def reduced_to(self, parts: Iterable[Part]) -> "State":
+        """A state to render and throw away, whose context has only these parts, in their plainest form."""
+        gone = parts_of(self.context).keys() - set(parts)
+        context = without_server_calls(without(self.context, gone, None, self._tool_names()), self._server_calls)
+        items = [item for item in without_extras(context) if isinstance(item.entry, Reply | Round) or parts_of([item])]
+        items = [Item(-1, Note("Hello.")), *items, Item(-1, CLOSE_TURN)]
+        return replace(self, context=items, stale=len(items))
 
     def _kept_from(self, position: int | None) -> list[Item]:
         positions = [item.position for item in self.context]
@@ -355,7 +393,7 @@ class State(Memoizing):
         was_paused, self._paused = self._paused, self._paused and bool(self._server_calls)
         in_open_turn = was_paused or (self.context and isinstance(self.context[-1].entry, Round))
         if in_open_turn and not self.mid_turn:
-            self.context.append(Item(position, _CLOSE_TURN))
+            self.context.append(Item(position, CLOSE_TURN))
         self.stale = len(self.context)
         self._reload()
 

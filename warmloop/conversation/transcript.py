@@ -9,6 +9,7 @@ from warmloop.conversation.entries import (
     ApprovalRequest,
     Decision,
     Entry,
+    Interruption,
     Note,
     Prefix,
     Preload,
@@ -17,6 +18,7 @@ from warmloop.conversation.entries import (
     Reply,
     StepDown,
     Summary,
+    Withdrawal,
 )
 
 
@@ -28,13 +30,13 @@ def transcript(entries: Iterable[Entry]) -> str:
 
 def _paragraph(entry: Entry) -> str | None:
     match entry:
-        case Prompt():
+        case Prompt(repeats=False):
             return "User: " + "\n".join(filter(None, [entry.background, *_lines(entry.content)]))
         case Reply():
-            return "Assistant: " + "\n".join(_lines(entry.message["content"]))
+            return "Assistant: " + "\n".join(_lines(filter(None, entry.content)))
         case Answer():
             found = [f"[loaded {found.tool}]" for found in entry.found]
-            lines = [*found, *_lines(entry.shown or entry.content)]
+            lines = [*found, *_lines(entry.shown or entry.content), *filter(None, [entry.remark])]
             return f"{'Error' if entry.is_error else 'Result'} ({entry.call_id}): " + "\n".join(lines)
         case Summary():
             return f"Summary of the above: {entry.text}"
@@ -56,6 +58,10 @@ def _remark(entry: Entry) -> str | None:
             return f"went on without {entry.feature}: {entry.evidence}"
         case Repair():
             return f"repaired the history: {entry.evidence}"
+        case Withdrawal():
+            return f"took {len(entry.parts)} parts out of the context, as {entry.reason}: {entry.evidence}".rstrip(": ")
+        case Interruption():
+            return f"the run was {entry.cause}"
         case Prefix(reason=str(reason)):
             return f"new prefix: {reason}"
     return None

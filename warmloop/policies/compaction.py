@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from warmloop.conversation.entries import Entry, Prompt, Reply, SideRequest, Summary
+from warmloop.conversation.context import Item, Round
+from warmloop.conversation.entries import Answer, Entry, Prompt, Reply, SideRequest, Summary
 from warmloop.conversation.errors import ConfigError
-from warmloop.conversation.state import Item, Round
+from warmloop.conversation.rendering import render
+from warmloop.conversation.state import State
 from warmloop.conversation.typecheck import check_fields
 from warmloop.conversation.usage import Usage
 from warmloop.policies.cache.ttl import RequestHistory
+from warmloop.policies.models import Model
 
 DEFAULT_TRIGGER = 150_000
 SUMMARY_TOKENS = 8_000
@@ -17,11 +20,11 @@ SUMMARY_TOKENS = 8_000
 _LOWEST_SERVER_TRIGGER = 50_000
 _SAFE_SHARE_OF_WINDOW = 0.75  # leaves room for one more round, and then for the summary
 _EXPIRED_SHARE_OF_TRIGGER = 1 / 3
+_SAFE_SHARE_OF_TIER = 0.92  # the request for the summary should be below the tier too
 _PAUSING_SHARE_OF_TRIGGER = 2 / 3
 _RESTORED_SHARE_OF_WINDOW = 0.25
 _KEPT_SHARE = 0.1
 _WORTHWHILE_SHARE = 0.3
-_HIDDEN_PROMPT_TOKENS = 2_000
 _MOST_DOUBLINGS = 6
 
 
@@ -29,8 +32,11 @@ _MOST_DOUBLINGS = 6
 class Compaction:
     """How a long context is shortened. The log keeps everything."""
 
-    trigger_tokens: int = DEFAULT_TRIGGER
-    """Compact above this size, or above three quarters of the model's window if that is less."""
+    trigger_tokens: int | None = None
+    """Compact above this size, or above three quarters of the model's window if that is less.
+
+    By default it is 150,000, or just below the size at which the model's prices rise.
+    """
     restore_tokens: int = 15_000
     """The budget for the schemas of the tools that were in use, or a quarter of the window if that is less."""
     instructions: str = ""
@@ -43,16 +49,18 @@ class Compaction:
     def __post_init__(self) -> None:
         check_fields(self, Compaction)
         lowest = _LOWEST_SERVER_TRIGGER if self.server else 1
-        if self.trigger_tokens < lowest:
+        if self.trigger_tokens is not None and self.trigger_tokens < lowest:
             raise ConfigError(f"trigger_tokens must be at least {lowest:,}, not {self.trigger_tokens:,}")
         if self.restore_tokens < 0:
             raise ConfigError(f"restore_tokens can't be negative, but is {self.restore_tokens:,}")
 
-    def trigger(self, window: int) -> int:
-        return min(self.trigger_tokens, int(window * _SAFE_SHARE_OF_WINDOW))
+    def trigger(self, model: Model) -> int:
+        below_tiers = (int(start * _SAFE_SHARE_OF_TIER) for start, _ in model.tiers if start)
+        wanted = self.trigger_tokens or min([DEFAULT_TRIGGER, *below_tiers])
+        return min(wanted, int(model.window * _SAFE_SHARE_OF_WINDOW))
 
-    def server_trigger(self, window: int) -> int:
-        return max(self.trigger(window), _LOWEST_SERVER_TRIGGER)
+    def server_trigger(self, model: Model) -> int:
+        return max(self.trigger(model), _LOWEST_SERVER_TRIGGER)
 
     def is_early(self, cache_ttl: str) -> bool:
         return cache_ttl == "auto" if self.early is None else self.early
@@ -61,8 +69,8 @@ class Compaction:
         """Schemas that came back to fill the window would crowd out every new tool, however often it is found."""
         return min(self.restore_tokens, int(window * _RESTORED_SHARE_OF_WINDOW))
 
-    def kept_tokens(self, window: int, size: int) -> int:
-        return int(min(self.trigger(window), size) * _KEPT_SHARE)
+    def kept_tokens(self, model: Model, size: int) -> int:
+        return int(min(self.trigger(model), size) * _KEPT_SHARE)
 
 
 def share_of_trigger(history: RequestHistory, now: float, *, at_prompt: bool) -> float:
@@ -76,20 +84,34 @@ def share_of_trigger(history: RequestHistory, now: float, *, at_prompt: bool) ->
     return _PAUSING_SHARE_OF_TRIGGER if at_prompt and history.has_pauses else 1
 
 
-def context_tokens(estimate: int, last: Reply | None) -> int:
-    """The size of the next request: our estimate, corrected by what the last reply's usage said of its own."""
-    if last is None or last.bill.usage.total_input_tokens is None:
-        return estimate
-    reported = Usage.iterations(last.message["usage"])[-1].total_input_tokens or 0
-    then = last.bill.estimated_tokens
-    # Usage adds up the passes of a server loop, and some gateways report only what they didn't cache.
-    if not then / 3 <= reported <= then * 1.75 + _HIDDEN_PROMPT_TOKENS or _ran_server_tools(last):
-        return estimate
-    return reported + estimate - then
+def context_size(state: State) -> int:
+    return render(state).tokens + _uncounted_tokens(state)
 
 
-def _ran_server_tools(reply: Reply) -> bool:
-    return any("tool_use_id" in block for block in reply.message["content"])
+def _uncounted_tokens(state: State) -> int:
+    """What the endpoint last reported beyond our estimate, which may be negative. We can't see a PDF given by id."""
+    for index in reversed(range(state.stale, len(state.context))):  # an earlier reply measured another context
+        reply = state.context[index].entry
+        # Usage adds up the passes of a server's loop.
+        if isinstance(reply, Reply) and not any("tool_use_id" in block for block in reply.message["content"]):
+            if reply.bill.usage.total_input_tokens is None:
+                return 0
+            reported = Usage.iterations(reply.message["usage"])[-1].total_input_tokens or 0
+            # Some gateways report only what they didn't cache.
+            return reported - reply.bill.estimated_tokens if reported >= reply.bill.estimated_tokens / 3 else 0
+    return 0
+
+
+def item_sizes(state: State) -> list[int]:
+    """The tokens of each item of the context. What we couldn't count is shared among the items with documents."""
+    sizes, uncounted = render(state).sizes, _uncounted_tokens(state)
+    unseen = [index for index, item in enumerate(state.context) if uncounted > 0 and _has_document(item)]
+    return [size + uncounted // len(unseen) if index in unseen else size for index, size in enumerate(sizes)]
+
+
+def _has_document(item: Item) -> bool:
+    carriers = (each for each in item.entries if isinstance(each, Prompt | Answer))
+    return any(block["type"] == "document" for each in carriers for block in each.content)
 
 
 def cut(context: Sequence[Item], sizes: Sequence[int], kept_tokens: int, *, overflowed: bool = False) -> int:
@@ -105,12 +127,12 @@ def cut(context: Sequence[Item], sizes: Sequence[int], kept_tokens: int, *, over
         if kept > kept_tokens and chosen <= latest:
             break
         # The API's own compaction leaves the user's request on both sides of its block, under one position.
-        if _starts_round(context[index - 1], context[index]) and context[index] is not context[0]:
+        if starts_round(context[index - 1], context[index]) and context[index] is not context[0]:
             chosen = index
     return chosen if chosen < len(context) else 0
 
 
-def _starts_round(before: Item, item: Item) -> bool:
+def starts_round(before: Item, item: Item) -> bool:
     continues_turn = isinstance(before.entry, Reply) or (isinstance(before.entry, Round) and before.entry.exclusive)
     return isinstance(item.entry, Prompt) or (isinstance(item.entry, Reply) and not continues_turn)
 

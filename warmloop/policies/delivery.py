@@ -29,6 +29,8 @@ class Feature(StrEnum):
     """Markers are accepted, but nothing is reported as cached. They are still sent: the report may be at fault."""
     USAGE = "usage"
     DIAGNOSTICS = "diagnostics"
+    LONG_REPLIES = "long_replies"
+    """A `max_tokens` that warmloop has raised by itself."""
 
     @classmethod
     def beta(cls, name: str) -> "Feature":

@@ -32,6 +32,9 @@ class Failure:
     retry_after: float | None = None
     should_retry: bool | None = None
     """The server's own word on it."""
+    paths: tuple[str, ...] = ()
+    """Where in the request the API says that the fault is, such as `messages.3.content.0`."""
+    request_id: str | None = None
 
     @property
     def is_transient(self) -> bool:

@@ -1,8 +1,7 @@
 """The public face of the runtime. One agent serves many conversations at once, and holds the state of none."""
 
-import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Any, Generic, Self, TypeAlias, Unpack, overload
@@ -22,13 +21,15 @@ from warmloop.conversation.usage import Bill
 from warmloop.runtime import blocking
 from warmloop.runtime.api.pools import Loop
 from warmloop.runtime.cache.refresh import refresh
-from warmloop.runtime.context.compaction import compact_now
+from warmloop.runtime.listener import Listeners
 from warmloop.runtime.loop import drive
 from warmloop.runtime.output import Output
 from warmloop.runtime.overview import Overview, available_tools, overview
+from warmloop.runtime.recovery.attempts import compact_despite_rejections
 from warmloop.runtime.run import Run
 from warmloop.runtime.session import Session, open_session
 from warmloop.runtime.settings import Settings
+from warmloop.runtime.spending import OverBudgetError, Spending
 from warmloop.runtime.store import Store, StreamTracker
 from warmloop.runtime.tasks import background_tasks
 from warmloop.runtime.turn import prepare_prefix
@@ -150,18 +151,12 @@ class Agent(Settings[ContextT]):
         sender, receiver = anyio.create_memory_object_stream[Event | Exception](float("inf"))
         events: EventStream[OutputT] = EventStream(_or_new(conversation), receiver)
 
-        also = _listener(options)
-
-        def listen(event: Event) -> None:
-            if also:
-                also(event)
-            sender.send_nowait(event)
+        listeners = Listeners(options.get("on_event"), sender.send_nowait)
 
         async def produce() -> None:
-            heard: RunOptions[ContextT] = options | {"on_event": listen}
             with sender:
                 try:
-                    await self._drive(self._session, prompt, events.conversation, output, heard)
+                    await self._drive(self._session, prompt, events.conversation, output, options, listeners)
                 except Exception as error:
                     sender.send_nowait(error)
 
@@ -189,7 +184,11 @@ class Agent(Settings[ContextT]):
     async def compact(self, conversation: Conversation, **options: Unpack[RunOptions[ContextT]]) -> bool:
         """Summarise the older part of a conversation now. Returns whether its context got shorter."""
         async with self._running(self._session, conversation, options) as run:
-            return await compact_now(run)
+            rewrites = len(run.state.rewrites)
+            try:
+                return await compact_despite_rejections(run)
+            except OverBudgetError:
+                return len(run.state.rewrites) > rewrites
 
     async def warm(
         self, conversation: Conversation | None = None, **options: Unpack[RunOptions[ContextT]]
@@ -202,7 +201,9 @@ class Agent(Settings[ContextT]):
             if run.state.prefix is None:
                 run = replace(run, conversation=Conversation(), store=None)  # its prompt is made up
                 await prepare_prefix(run)
-            return await refresh(run)
+            with suppress(OverBudgetError):
+                return await refresh(run)
+        return None
 
     async def list_tools(self, **options: Unpack[RunOptions[ContextT]]) -> list[Tool]:
         """The tools that aren't denied, after a short wait for servers that are still starting."""
@@ -223,15 +224,17 @@ class Agent(Settings[ContextT]):
         conversation: Conversation,
         output: type[Any] | None,
         options: RunOptions[Any],
+        listeners: Listeners | None = None,
     ) -> Result[Any]:
         prompt = None if given is None else Prompt(await prompt_content(given), options.get("background") or "")
         async with self._running(session, conversation, options) as run:
-            run.output = None if output is None else Output(output)
+            run.output, run.emit = None if output is None else Output(output), listeners or run.emit
             with run.observer.run():
                 result = await drive(run, prompt, options.get("approvals") or {}, options.get("resumed_after"))
                 run.observer.result(result)
         # Only now is the conversation free, for a listener that starts the next run at once.
         run.emit(RunFinished(result))
+        run.emit.raise_fault()
         return result
 
     @asynccontextmanager
@@ -247,37 +250,23 @@ class Agent(Settings[ContextT]):
             session = None  # the agent was opened on another loop, or before a fork
         with conversation.claimed():
             async with AsyncExitStack() as stack:
+                session = session or await stack.enter_async_context(open_session(self))
                 run = Run(
-                    session=session or await stack.enter_async_context(open_session(self)),
+                    session=session,
+                    spending=Spending(session),
                     conversation=conversation,
                     permissions=permissions,
                     context=options.get("context"),
                     headers=options.get("extra_headers") or {},
                     store=(store := options.get("store")),
                     tracker=store if store is not None and isinstance(store, StreamTracker) else None,
-                    listener=_listener(options),
+                    emit=Listeners(options.get("on_event")),
                 )
                 stack.push_async_callback(run.save)  # a cancellation may have come between a record and its save
+                stack.callback(run.spending.end)
                 yield run
+                run.emit.raise_fault()
 
 
 def _or_new(conversation: Conversation | None) -> Conversation:
     return Conversation() if conversation is None else conversation
-
-
-def _listener(options: RunOptions[Any]) -> Listener | None:
-    if (on_event := options.get("on_event")) is None:
-        return None
-    if inspect.iscoroutinefunction(on_event):
-        raise TypeError("on_event must be a plain function; to await between events, use `stream`")
-
-    def listen(event: Event) -> None:
-        try:
-            on_event(event)
-        except WarmloopError:
-            raise
-        except Exception as error:
-            # As itself, it could pass for a fault of the stream or the tool that the event is about.
-            raise WarmloopError(f"on_event raised {error!r}") from error
-
-    return listen

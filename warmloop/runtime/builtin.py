@@ -32,9 +32,13 @@ SERVER_SEARCH_TOOLS: dict[str, Json] = {
     "server_regex": {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"},
 }
 
+SERVER_NOTES = "about_the_servers"
+"""The name of the definition that holds what the servers of pinned tools say of themselves."""
+
 RUN_CODE: Json = sandbox.DEFINITION
 
 RESERVED_NAMES = (
     RUN_CODE["name"],
+    SERVER_NOTES,
     *(tool["name"] for tool in (SEARCH_TOOLS, CALL_TOOL, READ_RESULT, PLACEHOLDER, *SERVER_SEARCH_TOOLS.values())),
 )

@@ -9,17 +9,18 @@ from typing import Any
 
 import anyio
 
-from warmloop.conversation.blocks import text_of
-from warmloop.conversation.entries import Note, Prompt, Reply, SideRequest
-from warmloop.conversation.errors import ConfigError, ConversationError
-from warmloop.conversation.result import Result, Status, ToolCall
-from warmloop.conversation.state import State
+from warmloop.conversation.entries import Interruption, Note, Prompt, Reply, SideRequest
+from warmloop.conversation.errors import ConfigError
+from warmloop.conversation.rendering import render
+from warmloop.conversation.result import Result, Status
+from warmloop.policies.progress import EMPTY_REPLIES_TO_STOP, empty_replies, keeps_failing
 from warmloop.runtime import output
 from warmloop.runtime.cache.refresh import Refresher, refresher
-from warmloop.runtime.calls.gate import decided
-from warmloop.runtime.calls.scheduling import abandon_calls, answer_calls
+from warmloop.runtime.calls.scheduling import answer_calls
 from warmloop.runtime.context.compaction import compact_now
+from warmloop.runtime.intake import awaiting_approval, take_input
 from warmloop.runtime.run import Run
+from warmloop.runtime.spending import OverBudgetError
 from warmloop.runtime.turn import take_turn
 
 _ENDINGS: dict[str | None, Status] = {
@@ -38,52 +39,52 @@ async def drive(
 ) -> Result[Any]:
     if resumed_after is not None and not (isinstance(resumed_after, int | float) and resumed_after >= 0):
         raise ConfigError(f"resumed_after must be a number of seconds, zero or more, not {resumed_after!r}")
-    await _take_input(run, prompt, approvals)
-    if resumed_after is not None:
-        _count_since_prompt(run)
-    elapsed, limit = resumed_after or 0.0, run.settings.max_seconds
-    status: Status = "max_seconds"
+    try:
+        await take_input(run, prompt, approvals)
+        if resumed_after is not None:
+            _count_since_prompt(run)
+        status = await _within_limits(run, elapsed=resumed_after or 0.0)
+    except anyio.get_cancelled_exc_class():
+        if run.state.needs_reply or run.state.pending:
+            run.record(Interruption("cancelled"))
+        raise
+    await run.save()
+    return _result(run, status)
+
+
+async def _within_limits(run: Run, elapsed: float) -> Status:
+    limit = run.settings.max_seconds
     with anyio.move_on_after(None if limit is None else limit - elapsed):
         async with refresher(run) as keep_warm:
-            status = await _loop(run, keep_warm, started=run.settings.clock() - elapsed)
-    return _result(run, status)
+            try:
+                return await _loop(run, keep_warm, started=run.settings.clock() - elapsed)
+            except OverBudgetError:
+                return "max_cost"
+    return "max_seconds"
 
 
 async def _loop(run: Run, keep_warm: Refresher, started: float) -> Status:
     state, settings = run.state, run.settings
     while True:
         if state.pending:
-            await keep_warm.during(answer_calls(run))
+            with run.spending.enclosing():
+                await keep_warm.during(answer_calls(run))
             if state.pending:
                 return "approval_required"
+            if keeps_failing(state):
+                return "no_progress"
         if not state.needs_reply and (status := await _ending(run)):
             return status
-        if limit := run.limit_reached(settings.clock() - started):
+        if limit := run.spending.limit_reached(settings.clock() - started):
             return limit
         await take_turn(run)
-
-
-async def _take_input(run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str]) -> None:
-    state = run.state
-    if prompt and approvals:
-        raise ConversationError("give a prompt or approvals, not both: a new prompt refuses the waiting calls")
-    if prompt is None and state.prompt is None:
-        raise ConversationError("the conversation is empty, so the run needs a prompt")
-    if unknown := approvals.keys() - {call.id for call in _awaiting_approval(run.state)}:
-        raise ConversationError(f"no call awaits approval under the id {min(unknown)!r}")
-    for call_id, verdict in approvals.items():
-        run.record(decided(call_id, verdict))
-    if prompt:
-        abandon_calls(run)
-        run.record(prompt)
-    await run.save()
 
 
 def _count_since_prompt(run: Run) -> None:
     """Count towards the limits what earlier attempts at the last prompt have logged."""
     for entry in takewhile(lambda each: not isinstance(each, Prompt), reversed(run.conversation.entries)):
         if isinstance(entry, Reply | SideRequest):
-            run.spending.count(entry, run.session.model)
+            run.spending.carry_over(entry)
 
 
 async def _ending(run: Run) -> Status | None:
@@ -91,11 +92,13 @@ async def _ending(run: Run) -> Status | None:
     reply = run.state.reply
     assert reply
     status = _ENDINGS.get(reply.stop_reason, "incomplete")
+    if not reply.blocks and status in ("completed", "incomplete"):
+        return await _after_empty_reply(run)
     if status == "context_window_exceeded" and run.settings.compaction and await compact_now(run, overflowed=True):
         await run.append(Note("Your reply was cut off when the context filled. There is room now, so go on."))
         return None
     if run.output and status in ("completed", "invalid_output"):
-        if (correction := run.output.read(text_of(reply.blocks, ""))) is None:
+        if (correction := run.output.read(reply.text)) is None:
             return "completed"
         if run.output.failures >= output.ATTEMPTS:
             return "invalid_output"
@@ -104,17 +107,22 @@ async def _ending(run: Run) -> Status | None:
     return status
 
 
-def _awaiting_approval(state: State) -> tuple[ToolCall, ...]:
-    requests = (call.request for call in state.pending if not (call.decision or call.started))
-    return tuple(ToolCall(each.call_id, each.tool, each.arguments) for each in requests if each)
+async def _after_empty_reply(run: Run) -> Status | None:
+    """Ask again: first as before, in case a server failed, and then with a word to the model."""
+    empty = min(empty_replies(run.state), run.spending.turns)  # a resumed run gets its own tries
+    if empty >= EMPTY_REPLIES_TO_STOP:
+        return "no_progress"
+    if empty != 1 or not render(run.state).ends_with_input:
+        await run.append(Note("Your reply was empty. Go on, or give your answer."))
+    return None
 
 
 def _result(run: Run, status: Status) -> Result[Any]:
     last = next(entry for entry in reversed(run.conversation.entries) if isinstance(entry, Prompt | Reply))
     reply = last if isinstance(last, Reply) else None  # one from before the prompt is another run's
-    text = text_of(reply.blocks, "") if reply else ""
+    text = reply.text if reply else ""
     if reply and status == "refusal":
         text = (reply.message.get("stop_details") or {}).get("explanation") or ""
     value = run.output.value if run.output and status == "completed" else None
     total, cache = run.spending.total, tuple(run.spending.cache)
-    return Result(status, text, total.usage, total.cost, run.conversation, _awaiting_approval(run.state), value, cache)
+    return Result(status, text, total.usage, total.cost, run.conversation, awaiting_approval(run.state), value, cache)

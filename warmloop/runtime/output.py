@@ -21,6 +21,7 @@ class Output:
             schema = self._adapter.json_schema()
         except PydanticUserError as error:
             raise ConfigError(f"the output type {kind!r} has no JSON schema: {error.message}") from error
+        self.name = getattr(kind, "__name__", str(kind))
         self.format: Json | None = None
         """For `output_config`, unless the API's grammar can't express the type."""
         [constrained] = mark_strict([{"input_schema": schema}])

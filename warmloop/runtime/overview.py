@@ -7,7 +7,7 @@ import anyio.to_thread
 from warmloop.conversation.encoding import estimate_tokens
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.rendering import render
-from warmloop.runtime.context.compaction import context_size
+from warmloop.policies.compaction import context_size
 from warmloop.runtime.context.prefix import update_prefix, wanted_delivery
 from warmloop.runtime.run import Run
 from warmloop.runtime.session import Session

@@ -3,32 +3,48 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import anyio
 
-from warmloop.conversation.encoding import Json
+from warmloop.conversation.blocks import is_forced, unforced
+from warmloop.conversation.encoding import Json, estimate_tokens, to_bytes
 from warmloop.conversation.entries import SideRequest, defers
 from warmloop.conversation.events import Retrying
 from warmloop.conversation.rendering import render
 from warmloop.conversation.usage import Bill
 from warmloop.policies import retry
 from warmloop.policies.cache.diagnosis import Purpose
-from warmloop.policies.compaction import SUMMARY_TOKENS
+from warmloop.policies.compaction import SUMMARY_TOKENS, context_size
 from warmloop.policies.delivery import Feature
 from warmloop.policies.fallback.probes import COMPACTION_BETA
+from warmloop.policies.progress import within_window
 from warmloop.runtime.api.endpoint import AFFINITY_HEADER
 from warmloop.runtime.api.errors import RequestError
 from warmloop.runtime.api.stream import StreamReader
 from warmloop.runtime.billing import bill_for
 from warmloop.runtime.run import Run
+from warmloop.runtime.settings import Settings
 from warmloop.telemetry import spans
 from warmloop.telemetry.chat import ChatSpan
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools import connector
 
 log = get_logger(__name__)
+
+_FIELDS_OF_A_TURN = frozenset(
+    (
+        "max_tokens",
+        "diagnostics",
+        "thinking",
+        "tool_choice",
+        "output_config",
+        "context_management",
+        "container",
+        "mcp_servers",
+    )
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +60,7 @@ class Response(NamedTuple):
     message: Json
     bill: Bill
     unfinished: tuple[int, ...] = ()
+    input_errors: tuple[tuple[int, str], ...] = ()
 
 
 def next_request(
@@ -53,27 +70,66 @@ def next_request(
     aside: str | None = None,
     refresh: bool = False,
     prefix_only: bool = False,
+    keep_format: bool = True,
 ) -> Request:
     """The request that the log calls for, or a side request that shares its cache."""
     state, rendering = run.state, render(run.state)
     purpose: Purpose = "summary" if aside else "prefix" if prefix_only else "refresh" if refresh else "turn"
-    fields: Json = {**(state.options.fields if state.options else {}), "stream": not refresh}
+    fields: Json = request_fields(run) | {"stream": not refresh}
+    if purpose != "turn":  # the log may still have those of the agent that ran it last
+        fields |= _own_fields(run.settings)
     if refresh:
         fields["max_tokens"] = 0
     if aside:
         fields["max_tokens"] = max(fields.get("max_tokens", 0), SUMMARY_TOKENS)
-    if aside and "output_config" in fields:
+    if aside and is_forced(fields.get("tool_choice")):
+        fields["tool_choice"] = unforced(fields["tool_choice"])
+    if not keep_format and "output_config" in fields:
         fields["output_config"] = {key: value for key, value in fields["output_config"].items() if key != "format"}
     if state.mid_turn and state.reply and (container := state.reply.message.get("container")):
-        fields["container"] = container["id"]
-    if run.settings.connectors:
-        fields["mcp_servers"] = [each.server() for each in run.settings.connectors]
-    fields.pop("diagnostics", None)
+        own = fields.get("container")  # it may name the application's skills
+        fields["container"] = own | {"id": container["id"]} if isinstance(own, dict) else container["id"]
     if purpose == "turn" and asks_for_diagnostics(run):
         fields["diagnostics"] = {"previous_message_id": state.reply.message.get("id") if state.reply else None}
     body = rendering.body(fields, state.ttl, offered=offered, aside=aside, resend=refresh, prefix_only=prefix_only)
-    sent_headers = {AFFINITY_HEADER: quote(run.conversation.id), **headers(run, betas(run))}
-    return Request(body, sent_headers, rendering.tokens, purpose)
+    return Request(body, conversation_headers(run), rendering.tokens, purpose)
+
+
+def request_fields(run: Run) -> Json:
+    """The fields of a request beside its prompt: those in the log, and the connectors, whose tokens are not."""
+    state, settings = run.state, run.settings
+    fields = {
+        key: value for key, value in (state.options.fields if state.options else {}).items() if key != "diagnostics"
+    }
+    if "max_tokens" in fields:
+        thinking = fields.get("thinking") or settings.thinking
+        fields["max_tokens"] = within_window(
+            fields["max_tokens"], context_size(state), run.session.model.window, thinking
+        )
+    if settings.connectors:
+        fields["mcp_servers"] = [each.server() for each in settings.connectors]
+    return fields
+
+
+def conversation_headers(run: Run) -> dict[str, str]:
+    return {AFFINITY_HEADER: quote(run.conversation.id), **headers(run, betas(run))}
+
+
+def one_off_request(run: Run, prompt: Json, beta_names: Sequence[str]) -> Request:
+    """A request that shares nothing with the conversation but the application's own fields, such as a region."""
+    body = {
+        **_own_fields(run.settings),
+        "model": run.settings.model,
+        "max_tokens": 1,
+        "stream": prompt.get("max_tokens") != 0,
+    }
+    return Request(to_bytes(body | prompt), headers(run, beta_names), estimate_tokens(prompt))
+
+
+def _own_fields(settings: Settings[Any]) -> Json:
+    """The application's fields that every request carries, whatever it is for."""
+    extra = {key: value for key, value in settings.extra_body.items() if key not in _FIELDS_OF_A_TURN}
+    return extra | ({"metadata": settings.metadata} if settings.metadata else {})
 
 
 def asks_for_diagnostics(run: Run) -> bool:
@@ -86,12 +142,16 @@ def betas(run: Run) -> list[str]:
     """The betas that the conversation needs, and that the endpoint hasn't rejected."""
     session, prefix = run.session, run.state.prefix
     needed = [
-        *run.settings.betas,
         session.endpoint.deferral_beta if prefix and defers(prefix.delivery) else None,
         COMPACTION_BETA if prefix and "context_management" in prefix.settings else None,
         connector.BETA if run.settings.connectors else None,
     ]
-    return [beta for beta in needed if beta and Feature.beta(beta) not in run.lost]
+    return [*own_betas(run), *(beta for beta in needed if beta and Feature.beta(beta) not in run.lost)]
+
+
+def own_betas(run: Run) -> list[str]:
+    """The application's betas, which its `extra_body` may depend on."""
+    return [beta for beta in run.settings.betas if Feature.beta(beta) not in run.lost]
 
 
 def headers(run: Run, beta_names: Sequence[str]) -> dict[str, str]:
@@ -121,7 +181,9 @@ async def send(run: Run, request: Request, on_start: Callable[[], None] = lambda
 
 async def send_once(run: Run, request: Request, on_start: Callable[[], None] = lambda: None) -> Response:
     """One streamed attempt. A turn's text goes to the run's listener as it arrives."""
-    reader, at = StreamReader(run.listener if request.purpose == "turn" else None), run.settings.clock()
+    run.emit.raise_fault()
+    run.spending.require_budget()
+    reader, at = StreamReader(run.emit if run.emit and request.purpose == "turn" else None), run.settings.clock()
     with run.observer.chat(request.purpose, run.state) as span:
 
         def bill_so_far() -> Bill | None:
@@ -144,11 +206,13 @@ async def send_once(run: Run, request: Request, on_start: Callable[[], None] = l
             if run.tracker:
                 run.tracker.track_stream(None)
         run.session.knowledge.note_model(received.get("x-litellm-model-name"), reader.message.get("model"))
-        return Response(reader.message, _bill(run, request, reader.message, at, span), reader.unfinished)
+        bill = _bill(run, request, reader.message, at, span)
+        return Response(reader.message, bill, reader.unfinished, tuple(reader.input_errors.items()))
 
 
 async def send_unstreamed(run: Run, request: Request) -> Response:
     """One attempt, for a request that the API won't stream."""
+    run.spending.require_budget()
     at, knowledge = run.settings.clock(), run.session.knowledge
     with run.observer.chat(request.purpose, run.state) as span:
         message = await run.session.endpoint.post("/v1/messages", request.body, request.headers)

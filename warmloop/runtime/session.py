@@ -1,5 +1,6 @@
 """What the runs of an open agent share: a client, connections to servers, and work that is done once."""
 
+import math
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
@@ -44,7 +45,8 @@ class Session(Memoizing):
     def model(self) -> Model:
         settings = self.settings
         model = model_named(settings.real_model or self.knowledge.served_model or settings.model, settings.prices)
-        return replace(model, window=settings.context_window) if settings.context_window else model
+        window = min(settings.context_window or model.window, self.knowledge.window.get(settings.clock()) or math.inf)
+        return model if window == model.window else replace(model, window=int(window))
 
     def definition(self, tool: Tool) -> Json | None:
         """The tool's form on the wire, or `None` if it has been set aside."""

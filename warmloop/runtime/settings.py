@@ -69,7 +69,8 @@ class Settings(Memoizing, Generic[ContextT]):
     max_result_tokens: int = 25_000
     tool_timeout: float | None = 600.0
 
-    max_tokens: int = 16_000
+    max_tokens: int | None = None
+    """Of one reply. By default 64,000, or 16,000 for a model whose cap is unknown."""
     thinking: Json | None = None
     effort: str | None = None
     metadata: Json | None = None

@@ -5,6 +5,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Protocol, Self, TypeAlias, runtime_checkable
@@ -13,7 +14,7 @@ import anyio.to_thread
 
 from warmloop.conversation.entries import Entry
 from warmloop.conversation.errors import ConversationError
-from warmloop.conversation.log import Conversation
+from warmloop.conversation.log import VERSION, Conversation
 from warmloop.conversation.typecheck import check_types
 from warmloop.conversation.usage import Bill
 from warmloop.telemetry.logs import get_logger
@@ -68,6 +69,8 @@ class FileStore:
         self._size = 0
         self._whole_size = 0
         """Without a last line that a crash has torn."""
+        self._is_outdated = False
+        """Whether the file is in an older version of the format, which the next write migrates."""
         self._writing = threading.Lock()
 
     def load(self) -> Conversation:
@@ -80,21 +83,21 @@ class FileStore:
             raise ConversationError(f"{self.path} can't be read: {error.strerror}") from error
         whole = _without_torn_line(stored)
         try:
-            conversation = _parse(whole) if stored.strip() else None
+            conversation, version = _parse(whole) if stored.strip() else (None, VERSION)
         except (ValueError, RecursionError) as error:
             raise ConversationError(f"{self.path} can't be read as a conversation: {error}") from error
         if torn := len(stored[len(whole) :].strip()):
             # A copy that was cut short looks the same as a crash, and then its owner should know.
             log.warning("%s ends in an unfinished line, whose %d bytes are left out.", self.path, torn)
         self._size, self._whole_size = len(stored), len(whole)
-        self._saved = _Saved.of(conversation) if conversation else None
+        self._saved, self._is_outdated = _Saved.of(conversation) if conversation else None, version < VERSION
         return conversation or Conversation()
 
     async def save(self, conversation: Conversation) -> None:
         saved = self._saved
         if saved and not saved.leads_to(conversation):
             raise ConversationError(f"{self.path} holds another conversation, or another course of this one")
-        start = saved.entries if saved else 0
+        start = saved.entries if saved and not self._is_outdated else 0
         if (lines := conversation.entries_to_json(start)) or not saved:
             await anyio.to_thread.run_sync(self._write, start, lines, _Saved.of(conversation))
 
@@ -105,11 +108,11 @@ class FileStore:
                 return
             if (self.path.stat().st_size if self.path.exists() else 0) != self._size:
                 raise ConversationError(f"{self.path} is not as this store last saw it; load it first")
-            if saved:
+            if saved and not self._is_outdated:
                 size = self._append("\n".join(["", *lines[saved.entries - start :]]).encode())
             else:
                 size = self._create("\n".join([Conversation(goal.id).to_json(), *lines]).encode())
-            self._saved, self._size, self._whole_size = goal, size, size
+            self._saved, self._size, self._whole_size, self._is_outdated = goal, size, size, False
 
     def _create(self, data: bytes) -> int:
         target = self.path.resolve()
@@ -118,6 +121,7 @@ class FileStore:
             with os.fdopen(descriptor, "wb") as file:
                 _write_through(file, data)
             Path(draft).replace(target)
+            _sync_folder(target.parent)
         finally:
             Path(draft).unlink(missing_ok=True)
         return len(data)
@@ -139,13 +143,27 @@ def _write_through(file: BinaryIO, data: bytes) -> None:
     os.fsync(file.fileno())
 
 
-def _parse(stored: bytes) -> Conversation:
+def _sync_folder(folder: Path) -> None:
+    """A new name survives a power cut only once its folder is synced. Some systems have no way to ask for that."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _parse(stored: bytes) -> tuple[Conversation, int]:
     text = stored.decode("utf-8-sig").lstrip()
-    _, end = json.JSONDecoder().raw_decode(text)
-    return Conversation.from_json(text[:end], (line for line in text[end:].split("\n") if line.strip()))
+    document, end = json.JSONDecoder().raw_decode(text)
+    lines = (line for line in text[end:].split("\n") if line.strip())
+    return Conversation.from_json(text[:end], lines), document["version"]
 
 
 def _without_torn_line(stored: bytes) -> bytes:
+    # After a power cut, zeros stand where the last write never reached the disk. JSON has none of its own.
+    if (zeros := stored.find(b"\0", stored.rfind(b"\n") + 1)) >= 0:
+        stored = stored[:zeros]
     whole, newline, last = stored.rpartition(b"\n")
     if newline and _ENTRY_START.startswith(last[: len(_ENTRY_START)]):
         try:

@@ -2,6 +2,7 @@
 
 from warmloop.conversation.blocks import text_block
 from warmloop.conversation.entries import Delivery, Prompt, Reply
+from warmloop.conversation.replies import mended_calls
 from warmloop.runtime.api.errors import RequestError
 from warmloop.runtime.cache.shared_prefix import one_writer
 from warmloop.runtime.context.prefix import wanted_delivery
@@ -18,9 +19,7 @@ async def take_turn(run: Run) -> None:
     recovery = Recovery(run)
     while True:
         attempt = recovery.next_attempt()
-        prepared = await prepare(attempt, wanted, may_compact=attempt is run, is_retry=recovery.is_retry)
-        if run.limit_reached():
-            return  # a summary or a probe has used up the budget, and the loop will say so
+        prepared = await prepare(attempt, wanted, is_retry=recovery.is_retry)
         try:
             reply = await _send(attempt, prepared)
         except RequestError as error:
@@ -45,5 +44,6 @@ async def _choose_delivery(run: Run) -> Delivery:
 async def _send(run: Run, prepared: Prepared) -> Reply:
     request, catalog = prepared
     async with one_writer(run) as on_start:
-        message, bill, unfinished = await send(run, request, on_start)
-    return Reply(message, bill, unfinished, catalog.found_in(message, run.state) if catalog else ())
+        message, bill, unfinished, input_errors = await send(run, request, on_start)
+    found = catalog.found_in(message, run.state) if catalog else ()
+    return Reply(message, bill, unfinished, found, mended_calls(message["content"], run.state.call_ids), input_errors)

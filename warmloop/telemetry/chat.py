@@ -18,6 +18,9 @@ from warmloop.telemetry.logs import get_logger
 
 log = get_logger(__name__)
 
+_SHARED_LABELS = ("gen_ai.provider.name", "server.address", "server.port")
+_MODALITY = {"gen_ai.token.modality": "unknown"}  # the API doesn't count text and images apart
+
 
 class ChatSpan:
     def __init__(self, span: Span, labels: Json, capture: Capture) -> None:
@@ -51,7 +54,7 @@ class ChatSpan:
     def _count(self, tokens: Json, bill: Bill) -> None:
         labels, cache = self._labels, bill.cache
         for name, count in tokens.items():
-            metrics.tokens[name].add(count, labels)
+            metrics.tokens[name].add(count, labels | _MODALITY)
             if histogram := metrics.tokens_per_call.get(name):
                 histogram.record(count, labels)
         if bill.cost is not None:
@@ -69,7 +72,7 @@ class ChatSpan:
 def chat_span(common: Json, capture: Capture, purpose: Purpose, state: State) -> Iterator[ChatSpan]:
     """`common` are the attributes that the request shares with its run."""
     model = common["gen_ai.request.model"]
-    labels = {"gen_ai.operation.name": "chat", "gen_ai.provider.name": common["gen_ai.provider.name"]}
+    labels = {"gen_ai.operation.name": "chat"} | {name: common[name] for name in _SHARED_LABELS}
     attributes = common | labels | {"warmloop.request.purpose": purpose}
     labels["gen_ai.request.model"] = metrics.model_label(model)
     refreshing = spans.span("warmloop.refresh") if purpose in ("refresh", "prefix") else nullcontext()

@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Callable, Iterable
+from itertools import islice
 
 from opentelemetry.trace import Span
 
 from warmloop.conversation.blocks import text_block
+from warmloop.conversation.context import Item, Round
 from warmloop.conversation.encoding import Json, to_bytes
 from warmloop.conversation.entries import Note, Prompt, Summary
-from warmloop.conversation.state import Item, Round
 from warmloop.telemetry.legible import message_of
 from warmloop.telemetry.redaction import Redactor
 
@@ -17,6 +18,7 @@ SWITCH = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
 _ON = ("true", "span_only", "span_and_event")
 _LONGEST = 32_000
+_CHARACTERS_PER_MEMBER = 8
 _ANTHROPIC_KEY = re.compile(r"sk-ant-[\w-]+")
 _MASK = "[hidden]"
 
@@ -37,8 +39,39 @@ class Capture:
 
 
 def _recordable(value: object, redactor: Redactor) -> str:
-    text = value.encode(errors="replace").decode() if isinstance(value, str) else to_bytes(value).decode()
-    return _ANTHROPIC_KEY.sub(_MASK, redactor.hide(text, _MASK))[:_LONGEST]
+    """A value as the text of an attribute. Structure is cut from the inside, so that it stays valid JSON."""
+    hidden = _map_strings(value, lambda text: _ANTHROPIC_KEY.sub(_MASK, redactor.hide(text, _MASK)))
+    if isinstance(hidden, str):
+        return hidden[:_LONGEST].encode(errors="replace").decode()
+    text, room = to_bytes(hidden).decode(), _LONGEST
+    while len(text) > _LONGEST:
+        room = room * 3 // 4
+        text = to_bytes(_shortened(hidden, room)).decode()
+    return text
+
+
+def _map_strings(value: object, change: Callable[[str], str]) -> object:
+    match value:
+        case str():
+            return change(value)
+        case dict():
+            return {change(str(key)): _map_strings(each, change) for key, each in value.items()}
+        case list() | tuple():
+            return [_map_strings(each, change) for each in value]
+    return value
+
+
+def _shortened(value: object, room: int) -> object:
+    """The value with no string longer than `room`, and with few enough members in each list and object."""
+    most = room // _CHARACTERS_PER_MEMBER
+    match value:
+        case str() if len(value) > room:
+            return value[:room] + "…"
+        case dict():
+            return {key[:room]: _shortened(each, room) for key, each in islice(value.items(), most)}
+        case list():
+            return [_shortened(each, room) for each in value[:most]]
+    return value
 
 
 def messages(items: Iterable[Item]) -> list[Json]:

@@ -11,7 +11,7 @@ from structlog.contextvars import bound_contextvars, get_contextvars
 
 from warmloop.conversation.blocks import text_block, text_of
 from warmloop.conversation.encoding import Json, estimate_tokens
-from warmloop.conversation.entries import Discovery, Entry, Preload, Reply, SideRequest, StepDown, Summary
+from warmloop.conversation.entries import Discovery, Entry, Preload, Reply, SideRequest, StepDown, Summary, Withdrawal
 from warmloop.conversation.events import CallFinished, ToolsFound
 from warmloop.conversation.result import Result, ToolCall
 from warmloop.conversation.searches import Search
@@ -30,7 +30,14 @@ _LISTED_TOOLS = 10
 
 class Observer:
     def __init__(
-        self, *, agent: str, provider: str, model: str, conversation_id: str, secrets: Callable[[], Iterable[str]]
+        self,
+        *,
+        agent: str,
+        provider: str,
+        server: tuple[str, int],
+        model: str,
+        conversation_id: str,
+        secrets: Callable[[], Iterable[str]],
     ) -> None:
         self._agent, self._conversation_id, self._capture = agent, conversation_id, Capture(secrets)
         self._common = {
@@ -38,6 +45,7 @@ class Observer:
             "gen_ai.request.model": model,
             "gen_ai.conversation.id": conversation_id,
         }
+        self._server = {"server.address": server[0], "server.port": server[1]}
         self._calls = 0
         self._unused: set[str] = set()
         self._bills: list[Bill] = []
@@ -85,7 +93,7 @@ class Observer:
         )
 
     def chat(self, purpose: Purpose, state: State) -> AbstractContextManager[ChatSpan]:
-        return chat_span(self._common, self._capture, purpose, state)
+        return chat_span(self._common | self._server, self._capture, purpose, state)
 
     @contextmanager
     def tool(self, call: ToolCall) -> Iterator[Callable[[CallFinished], None]]:
@@ -137,6 +145,9 @@ class Observer:
                 self._search(search)
         if isinstance(entry, Reply | SideRequest):
             self._bills.append(entry.bill)
+        self._mark(entry)
+
+    def _mark(self, entry: Entry) -> None:
         match entry:
             case Reply() if entry.is_compaction:
                 metrics.compactions.add(1)
@@ -146,6 +157,12 @@ class Observer:
                 spans.annotate({"warmloop.compaction.summary_tokens": estimate_tokens(entry.text)})
             case Preload():
                 spans.mark("warmloop.rediscovery", _loaded("warmloop.rediscovery", entry.found))
+            case Withdrawal() if entry.reason != "replaced":
+                # The evidence may quote what was rejected.
+                log.warning("Part of the conversation has left the context, as %s.", entry.reason.replace("_", " the "))
+                attributes = {"warmloop.withdrawal.reason": entry.reason, "warmloop.withdrawal.parts": len(entry.parts)}
+                with spans.span("warmloop.withdrawal", attributes) as span:
+                    self._capture(span, lambda: {"warmloop.withdrawal.evidence": entry.evidence})
             case StepDown():
                 log.info("Going on without %s.", entry.feature, feature=entry.feature)
                 metrics.steps_down.add(1, {"warmloop.feature": entry.feature.partition(":")[0]})

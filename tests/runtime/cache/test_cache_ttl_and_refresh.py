@@ -153,6 +153,7 @@ class Answer(BaseModel):
 )
 async def test_no_refresh_is_sent_that_is_useless_or_would_be_refused(api, agent, slow, arguments, settings, options):
     api.script = [Call("slow", {"steps": 1, **arguments}), Say('{"total": 1}')]
+    api.expect = {"rewrites": int("extra_body" in settings)}  # a forced choice is let go after the first request
     result = await agent(tools=[slow], **settings).run(filler(1_000), **options)
     assert "At last" in result.conversation.transcript()
     assert not refreshes(api)

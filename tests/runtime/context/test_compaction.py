@@ -1,8 +1,14 @@
+import json
+
+import httpx2
 import pytest
 from long_kit import DELIVERIES, SYSTEM, TOOLS, filler, logged, read, reader, said, size, summaries, turns, was_read
+from meddler import Meddler
+from pydantic import BaseModel
 
 from warmloop import Compaction, ConfigError, Conversation, ModelError
 from warmloop.conversation.entries import Preload, Summary
+from warmloop.policies.models import Model, model_named
 from warmloop.testing import Call, Fail, Fault, Reply, Say, Search
 
 SMALL = Compaction(trigger_tokens=10_000)
@@ -34,9 +40,11 @@ async def test_a_compaction_keeps_the_prefix_the_request_and_the_tools_in_use(ap
     assert result.cost == pytest.approx(api.cost)
 
 
-def test_the_default_trigger_is_the_lower_of_150k_and_a_share_of_the_window():
-    assert Compaction().trigger(1_000_000) == 150_000
-    assert Compaction().trigger(32_000) == 24_000
+def test_the_default_trigger_is_below_150k_the_window_and_any_dearer_tier():
+    assert Compaction().trigger(model_named("claude-sonnet-5-6")) == 150_000
+    assert Compaction().trigger(Model("small", window=32_000)) == 24_000
+    assert 90_000 < Compaction().trigger(model_named("claude-haiku-5-5")) < 100_000
+    assert Compaction(trigger_tokens=300_000).trigger(model_named("claude-haiku-5-5")) == 300_000
 
 
 async def test_compaction_is_on_by_default_and_can_be_turned_off(api, make_agent):
@@ -185,16 +193,17 @@ async def test_one_result_that_overflows_the_window_is_summarised_too(api, agent
     assert result.text == "Done"
 
 
-@pytest.mark.parametrize(("tokens", "compactions"), [(40_000, 0), (11_000, 1)])
-async def test_a_request_that_is_too_long_by_itself_fails_and_the_next_one_works(api, agent, tokens, compactions):
+@pytest.mark.parametrize("tokens", [40_000, 11_000])
+async def test_a_request_that_is_too_long_by_itself_fails_and_the_next_one_works(api, agent, tokens):
     api.script, api.window = [read("ledger", 500), Say("One"), Say("Two")], 10_000
     made = agent(context_window=10_000, delivery="reference")
     conversation = (await made.run("Go")).conversation
     with pytest.raises(ModelError, match="too long"):
         await made.run(filler(tokens), conversation)
-    assert len(logged(conversation, Summary)) == compactions
 
-    assert (await made.run("Never mind", conversation)).text == "Two"
+    result = await made.run("Never mind", conversation)
+    assert (result.text, len(result.cache), summaries(api)) == ("Two", 1, [])
+    assert was_read(turns(api)[-1]) > 1_000
     api.expect = {"rewrites": None, "refusals": sum("too long" in (each.error or "") for each in api.requests)}
 
 
@@ -346,3 +355,50 @@ async def test_an_endpoint_that_cannot_compact_gets_a_summary_from_the_client(ap
 def test_impossible_settings_are_refused(bad):
     with pytest.raises(ConfigError, match=next(iter(bad))):
         Compaction(**bad)
+
+
+class Verdict(BaseModel):
+    reason: str
+
+
+class Total(BaseModel):
+    cents: int
+
+
+@pytest.mark.parametrize(("output", "answer"), [(Verdict, '{"reason": "x"}'), (Total, '{"cents": 1}')])
+async def test_a_summary_keeps_the_output_format_if_it_can_be_written_in_it(api, agent, output, answer):
+    def summary(turn):
+        text = '<summary>The "ledger"\nwas read.</summary>'
+        return Say(json.dumps({"reason": text}) if "format" in turn.body.get("output_config", {}) else text)
+
+    api.script, api.summary, api.expect = [*PAST_THE_TRIGGER, Say(answer)], summary, {"rewrites": None}
+    result = await agent().run("Go", output=output)
+    [request], [entry] = summaries(api), logged(result.conversation, Summary)
+    assert entry.text == 'The "ledger"\nwas read.'
+    assert (was_read(request) > 6_000) == (output is Verdict)
+
+
+async def test_a_summary_in_pieces_has_the_agents_fields_and_keeps_what_it_paid_for_at_the_limit(api, agent):
+    api.script, api.expect = [*[read("ledger", 3_000 + n) for n in range(12)], Say("Done")], {"rewrites": None}
+    conversation = (await agent(compaction=None, max_turns=12).run("Go")).conversation
+    api.window, fields = 10_000, {"extra_body": {"inference_geo": "us"}, "metadata": {"user_id": "u"}}
+    small = agent(context_window=10_000, max_cost=0.02, **fields)
+    results = [await small.run(conversation=conversation)]
+    while results[-1].status == "max_cost" and len(results) < 10:
+        results.append(await small.run(conversation=conversation))
+
+    api.expect["refusals"] = sum(each.refused for each in api.requests)
+    assert [each.status for each in results[-2:]] == ["max_cost", "completed"]
+    assert max(each.cost for each in results) < 0.04
+    assert all(each.body["inference_geo"] == "us" and each.body["metadata"] for each in summaries(api))
+
+
+async def test_a_document_that_only_the_endpoint_can_measure_brings_on_a_summary(api, agent):
+    document = {"type": "document", "source": {"type": "url", "url": "https://example.com/report.pdf"}}
+    transport = Meddler(recount=lambda body, tokens: tokens + 400_000 * ("report.pdf" in json.dumps(body)))
+    made = agent(client=api.client(http_client=httpx2.AsyncClient(transport=transport)), compaction=Compaction())
+    api.script, api.expect, conversation = lambda turn: Say("Yes"), {"rewrites": 1}, Conversation()
+    for prompt in ([document, "Read it"], "One", "Two"):
+        await made.run(prompt, conversation)
+    assert len(logged(conversation, Summary)) == 1
+    assert "report.pdf" not in said(turns(api)[-1])

@@ -113,7 +113,7 @@ async def test_a_server_that_chokes_on_references_never_gets_a_real_one(behind, 
     result = await behind(meddle).run("Go")
 
     assert (result.text, delivery(result)) == ("Done", "dispatch")
-    assert [body["max_tokens"] for body in behind.transport.bodies if "max_tokens" in body] == [1] * 3 + [16_000] * 7
+    assert [body["max_tokens"] for body in behind.transport.bodies if "max_tokens" in body] == [1] * 3 + [64_000] * 7
 
 
 async def test_a_server_that_begins_to_choke_on_references_is_found_out(api, behind):

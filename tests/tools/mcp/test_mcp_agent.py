@@ -113,14 +113,16 @@ async def test_instructions_are_shown_once_and_bounded(delivery, always_load, ro
     program = rough(tools=[listed("reply"), listed("other")], instructions="Mind the gap. " + "x" * 50_000)
     agent = make_agent(tools=[program.server(always_load=always_load)], allowed_tools=["mcp__rough"], delivery=delivery)
     await play(agent, Use(REPLY), Use("mcp__rough__other"), Search("reply"))
-    assert json.dumps(api.requests[-1].body["messages"]).count("Mind the gap") == 1
+    body = api.requests[-1].body
+    texts = [block for message in body["messages"] for block in message["content"] if block["type"] == "text"]
+    assert (json.dumps(body).count("Mind the gap"), json.dumps(texts).count("Mind the gap")) == (1, 0)
     assert api.requests[-1].size < 10_000
 
 
 async def test_a_tool_is_found_by_its_servers_instructions(rough, api, make_agent, play):
     servers = [rough(instructions="Forecasts of avalanches.").server(), rough("plain").server()]
     await play(make_agent(tools=servers), Search("avalanche forecast"))
-    assert last_result(api)["content"] == [{"type": "tool_reference", "tool_name": REPLY}]
+    assert last_result(api)["content"][0] == {"type": "tool_reference", "tool_name": REPLY}
 
 
 @pytest.mark.parametrize("delivery", ["reference", "dispatch"])

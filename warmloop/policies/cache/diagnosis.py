@@ -50,9 +50,10 @@ _API_CAUSES: dict[str, CacheCause] = {
 _REWRITES: dict[Reason, Explanation] = {
     "compaction": ("compaction", "A summary took the place of the older part of the conversation."),
     "tool_rejected": ("tools_changed", "A tool that the endpoint rejected was taken out."),
+    "withdrawal": ("history_changed", "Something that the endpoint rejected or declined was taken out."),
     "media_rejected": ("history_changed", "An image or a document that the endpoint rejected was taken out."),
     "turn_abandoned": ("history_changed", "A turn that the API left unfinished was taken out."),
-    "thinking_rejected": ("history_changed", "Thinking that the endpoint rejected was taken out."),
+    "thinking_rejected": ("history_changed", "Thinking or fields that the endpoint rejected were taken out."),
     "prefix": ("history_changed", "The prefix was rebuilt, which drops earlier thinking."),
 }
 
@@ -139,6 +140,7 @@ def _previous(log: Sequence[Entry], purpose: Purpose) -> tuple[int, Bill | None]
         # A summary reads up to the last reply, and a reply that broke off had written beyond that.
         if isinstance(entry, Reply) or (
             isinstance(entry, SideRequest)
+            and entry.kind != "nested"
             and entry.bill.cache.kept_tokens
             and (purpose, entry.kind) != ("summary", "discarded")
         ):

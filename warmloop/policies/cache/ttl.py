@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
+from warmloop.conversation.blocks import is_forced
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Options, Reply, SideRequest, Ttl
 from warmloop.conversation.log import Conversation
@@ -86,7 +87,7 @@ def _cursor(_: State) -> _Cursor:
 def request_history(conversation: Conversation) -> RequestHistory:
     """Return the history of a log's requests. Each entry is read once."""
     cursor = conversation.state.once(_cursor)
-    rewrites = {each.position for each in conversation.state.rewrites_since(cursor.position)}
+    rewrites = {each.position for each in conversation.state.rewrites_since(cursor.position) if not each.is_at_tail}
     for position, entry in enumerate(conversation.entries[cursor.position :], cursor.position):
         match entry:
             case Options():
@@ -134,8 +135,6 @@ def refresh_pays(history: RequestHistory, refreshes: int, prices: Prices, *, war
 def allows_refresh(fields: Json) -> bool:
     """Whether the API takes `max_tokens: 0` beside these fields of a request."""
     match fields:
-        case {"thinking": {"type": "enabled"}} | {"tool_choice": {"type": "any" | "tool"}}:
+        case {"thinking": {"type": "enabled"}} | {"output_config": {"format": dict()}}:
             return False
-        case {"output_config": {"format": dict()}}:
-            return False
-    return True
+    return not is_forced(fields.get("tool_choice"))

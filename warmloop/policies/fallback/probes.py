@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 from warmloop.conversation.blocks import text_block
 from warmloop.conversation.encoding import Json
 from warmloop.policies.delivery import Feature
+from warmloop.policies.progress import USUAL_MAX_TOKENS
 
 Handling: TypeAlias = Literal["deferred", "blanked", "loaded"]
 
@@ -84,6 +85,7 @@ def using(feature: Feature) -> Json:
         Feature.SERVER_COMPACTION: {"context_management": {"edits": [{"type": "compact_20260112"}]}},
         Feature.ONE_HOUR_TTL: {"system": [text_block("Be brief.") | {"cache_control": marker | {"ttl": "1h"}}]},
         Feature.CACHE_MARKERS: {"system": [text_block("Be brief.") | {"cache_control": marker}]},
+        Feature.LONG_REPLIES: {"max_tokens": 2 * USUAL_MAX_TOKENS},
         Feature.DIAGNOSTICS: {"diagnostics": {"previous_message_id": None}},
     }
     return control() | additions.get(feature, {})

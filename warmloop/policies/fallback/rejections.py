@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 
-from warmloop.policies.delivery import LADDER, Feature, Losses
+from warmloop.policies.delivery import Feature, Losses
 from warmloop.policies.retry import Failure
 
 # In order: an error about a deferred tool's marker, say, is about deferral.
@@ -19,6 +19,7 @@ _NAMES = {
     Feature.ONE_HOUR_TTL: r"\bttl\b",
     Feature.CACHE_MARKERS: r"cache_control|prompt caching",
     Feature.DIAGNOSTICS: r"diagnostics",
+    Feature.LONG_REPLIES: r"max\w*.(\w+.)?tokens|output tokens",
 }
 _ORDINARY = re.compile(
     r"\b(messages|max_tokens|model|system|thinking|metadata|image|pdf|tool_choice|temperature|credit|billing"
@@ -28,7 +29,7 @@ _UNSUPPORTED = re.compile(r"not (supported|permitted|available)|only supported|u
 _TOO_LONG = re.compile(
     r"(prompt|input) is too long|exceed_context_size|context.length|context.?window|available context size"
 )
-_MEDIA = re.compile(r"\b(images?|documents?|pdf|media_type|base64|source|messages\.\d+\.content)\b")
+_STATED_WINDOW = re.compile(r"tokens > (\d{4,}) maximum")
 _REJECTED_TOOL = re.compile(r"tools\.(\d+)\.(?:custom\.)?(?:input_schema|name|description|input_examples)\b")
 _LONGEST_EVIDENCE = 400
 
@@ -46,8 +47,14 @@ def is_stale_thinking(failure: Failure) -> bool:
     return is_rejection(failure) and "thinking" in words and bool(re.search("signature|be modified", words))
 
 
-def is_about_media(failure: Failure) -> bool:
-    return is_rejection(failure) and bool(_MEDIA.search(_words(failure)))
+def stated_window(failure: Failure) -> int | None:
+    match = _STATED_WINDOW.search(_words(failure)) if is_too_long(failure) else None
+    return int(match[1]) if match else None
+
+
+def may_be_about_content(failure: Failure) -> bool:
+    """Guardrails and firewalls use many statuses, and a file that has been deleted gives a 404."""
+    return not failure.is_transient and failure.status not in (None, 401, 402, 429)
 
 
 def is_about_container(failure: Failure) -> bool:
@@ -87,13 +94,12 @@ class FeatureSearch:
     """The search, within one turn, for the features that make an endpoint reject it."""
 
     def __init__(self) -> None:
-        self.is_exhausted = False
-        """Whether every guess has failed."""
         self.unsupported: Losses = {}
-        """Features that the endpoint says it lacks, with the evidence."""
+        """Features that the endpoint says it lacks."""
         self._implicated: Losses = {}
         self._guessed: Losses = {}
         self._guesses: Iterator[Losses] | None = None
+        self._cleared: set[Feature] = set()
 
     @property
     def doubted(self) -> Losses:
@@ -104,20 +110,27 @@ class FeatureSearch:
     def suspects(self) -> Losses:
         return self.unsupported | self.doubted
 
-    def next_to_disable(self, failure: Failure, in_use: Collection[Feature], may_step_down: bool) -> bool:
-        """Choose what to leave out next, from the features in use, likeliest first. False if nothing."""
-        if features := named(failure, in_use):
-            known = self.unsupported if _UNSUPPORTED.search(_words(failure)) else self._implicated
-            known |= dict.fromkeys(features, evidence(failure))
-            return True
-        candidates = [each for each in in_use if may_step_down or each not in LADDER]
+    def suspect_named(self, failure: Failure, in_use: Collection[Feature]) -> bool:
+        """Leave out the features that a rejection names. False if it names none."""
+        features = named(failure, set(in_use) - self._cleared)
+        known = self.unsupported if _UNSUPPORTED.search(_words(failure)) else self._implicated
+        known |= dict.fromkeys(features, evidence(failure))
+        return bool(features)
+
+    def clear_named(self, failure: Failure) -> None:
+        """A rejection that still names a feature that was left out only happens to have the word in it."""
+        for known in (self.unsupported, self._implicated):
+            for feature in [each for each in known if named(failure, [each])]:
+                self._cleared.add(feature)
+                del known[feature]
+
+    def guess(self, failure: Failure, candidates: Collection[Feature]) -> bool:
+        """Choose what to leave out next after a rejection that gives no reason. False once every guess has failed."""
         if self._guesses is None and candidates and is_opaque(failure):
             self._guesses = _guesses(candidates, evidence(failure))
-        if self._guesses is None or not is_rejection(failure):
-            return False
-        guess = next(self._guesses, None)
-        self._guessed, self.is_exhausted = guess or {}, guess is None
-        return not self.is_exhausted
+        guess = next(self._guesses, None) if self._guesses and is_rejection(failure) else None
+        self._guessed = guess or {}
+        return guess is not None
 
 
 def _guesses(in_use: Collection[Feature], why: str) -> Iterator[Losses]:

@@ -54,6 +54,7 @@ class Endpoint:
         logging.getLogger("anthropic._base_client").addFilter(_is_not_our_body)
         self.url = str(client.base_url)
         self.public_url = _without_secrets(self.url)
+        self.server = client.base_url.host, client.base_url.port or (443 if client.base_url.scheme == "https" else 80)
         self.is_anthropic = client.base_url.host == "api.anthropic.com"
         is_bedrock = isinstance(client, AsyncAnthropicBedrock | AsyncAnthropicBedrockMantle)
         is_vertex = isinstance(client, AsyncAnthropicVertex)

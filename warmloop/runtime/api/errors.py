@@ -14,13 +14,15 @@ from warmloop.policies.retry import Failure
 from warmloop.telemetry.redaction import Redactor, credentials_in
 
 _LONGEST_MESSAGE = 2_000
+_REQUEST_ID = re.compile(r"[\w.:-]{1,128}")
 _PAGE = re.compile(r"\s*(<\?xml[^>]*>\s*)?<(!doctype|html)", re.IGNORECASE)
 _TITLE = re.compile(r"<title>([^<]{1,100})", re.IGNORECASE)
 
 
 class RequestError(ModelError):
     def __init__(self, failure: Failure) -> None:
-        super().__init__(failure.message, failure.status)
+        request_id = f" (request {failure.request_id})" if failure.request_id else ""
+        super().__init__(failure.message + request_id, failure.status, failure.request_id)
         self.failure = failure
 
 
@@ -75,7 +77,21 @@ def _failure(error: anthropic.APIStatusError, redactor: Redactor) -> Failure:
         redactor.hide(everything),
         retry_after,
         {"true": True, "false": False}.get(headers.get("x-should-retry", "")),
+        _paths(details),
+        _request_id(error),
     )
+
+
+def _paths(details: object) -> tuple[str, ...]:
+    match details:
+        case {"details": {"paths": list(paths)}}:
+            return tuple(map(str, paths))
+    return ()
+
+
+def _request_id(error: anthropic.APIStatusError) -> str | None:
+    given = error.request_id or (error.body.get("request_id") if isinstance(error.body, dict) else None)
+    return given if isinstance(given, str) and _REQUEST_ID.fullmatch(given) else None
 
 
 def _strings_in(body: object) -> Iterator[str]:

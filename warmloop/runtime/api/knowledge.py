@@ -50,6 +50,8 @@ class Knowledge:
     deferral: Expiring[Finding] = field(default_factory=Expiring)
     cache: Expiring[CacheRecord] = field(default_factory=Expiring)
     rejected_catalog_bytes: Expiring[int] = field(default_factory=Expiring)
+    window: Expiring[int] = field(default_factory=Expiring)
+    """Where the endpoint has shown that it takes less than the model does."""
     # Doubts that were looked into and came to nothing, so that the next response doesn't raise them again.
     deferral_rechecked: Expiring[bool] = field(default_factory=Expiring)
     usage_checked: Expiring[bool] = field(default_factory=Expiring)

@@ -135,8 +135,6 @@ class StreamReader:
         if lacks_start or (last in errors and not given):
             return  # a call's start was lost, or a gateway closed a broken stream as if it were whole
         calls = [block for block in content if block["type"] == "tool_use"]
-        if len({block["id"] for block in calls}) < len(calls):
-            raise ValueError("two calls have the same id")
         stop_reason = _FOREIGN_STOP_REASONS.get(given, given) if given else "tool_use" if calls else "end_turn"
         cut_off = {last} if stop_reason in CUT_OFF else set()
         self.unfinished = tuple(i for i, block in enumerate(blocks) if block.is_cut_off or i in errors or i in cut_off)

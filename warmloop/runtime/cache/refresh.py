@@ -5,17 +5,19 @@ from contextlib import asynccontextmanager
 
 import anyio
 
-from warmloop.conversation.entries import SideRequest
+from warmloop.conversation.context import Round
+from warmloop.conversation.entries import Reply, SideRequest
 from warmloop.conversation.errors import ModelError
 from warmloop.conversation.rendering import render
-from warmloop.conversation.state import Round
 from warmloop.conversation.usage import Bill
 from warmloop.policies.cache.ttl import LIFETIMES, REFRESH_AHEAD, allows_refresh, refresh_pays, request_history
 from warmloop.policies.delivery import Feature
 from warmloop.policies.models import TYPICAL_PRICES
+from warmloop.runtime.billing import bill_for
 from warmloop.runtime.cache.shared_prefix import one_writer, shared_prefix
 from warmloop.runtime.request import next_request, send_unstreamed
 from warmloop.runtime.run import Run
+from warmloop.runtime.spending import OverBudgetError
 from warmloop.runtime.tasks import background_tasks
 from warmloop.telemetry.logs import get_logger
 
@@ -31,10 +33,23 @@ async def refresh(run: Run) -> Bill | None:
     if not _can_refresh(run) or (prefix_only and not render(run.state).prefix_tokens):
         return None
     async with one_writer(run) as on_start:
-        response = await send_unstreamed(run, next_request(run, refresh=True, prefix_only=prefix_only))
+        request, at = next_request(run, refresh=True, prefix_only=prefix_only), run.settings.clock()
+        try:
+            response = await send_unstreamed(run, request)
+        except anyio.get_cancelled_exc_class():
+            if run.state.reply:
+                run.record(SideRequest("refresh", _likely_bill(run, run.state.reply, request.tokens, at)))
+            raise
         on_start()
     await run.append(SideRequest("refresh", response.bill))
     return response.bill
+
+
+def _likely_bill(run: Run, last: Reply, tokens: int, at: float) -> Bill:
+    """A refresh that nobody waited for is billed all the same, as a read of the last request."""
+    read = last.bill.usage.total_input_tokens or tokens
+    usage = {"input_tokens": 0, "output_tokens": 0, "cache_read_input_tokens": read, "cache_creation_input_tokens": 0}
+    return bill_for(run, "refresh", tokens, {"usage": usage}, at)
 
 
 def _can_refresh(run: Run) -> bool:
@@ -90,7 +105,7 @@ class Refresher:
     def _pays(self) -> bool:
         run = self._run
         history, reply, rendering = request_history(run.conversation), run.state.reply, render(run.state)
-        if not (reply and history.is_warm(run.settings.clock())) or run.limit_reached():
+        if not (reply and history.is_warm(run.settings.clock())) or run.spending.limit_reached():
             return False
         if reply.bill.usage.cache_read_input_tokens == reply.bill.usage.cache_creation_input_tokens == 0:
             return False  # too short to cache, or the markers never arrived
@@ -103,6 +118,8 @@ class Refresher:
         self._refreshes += 1
         try:
             bill = await refresh(self._run)
+        except OverBudgetError:
+            return False
         except ModelError as error:
             log.warning("A refresh failed, and the cache is left to lapse.", status=error.status)
             return False

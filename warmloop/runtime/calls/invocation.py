@@ -45,6 +45,7 @@ async def run_tool(run: Run, tool: Tool, call: ToolCall) -> Outcome:
             if (changed := await reader.finish(hook(deepcopy(call), outcome.content, run.context))) is not None:
                 content = await reader.content(changed, is_error=outcome.content.is_error)
                 outcome = replace(outcome, content=content, value=changed)
+            outcome = replace(outcome, content=deepcopy(outcome.content))  # the hook may keep what it was shown
         except Exception as error:
             withheld = failed(call, error, "The call was made, but its result is withheld, as a check on it failed")
             return replace(withheld, may_be_running=outcome.may_be_running)

@@ -10,14 +10,16 @@ from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Answer
 from warmloop.conversation.result import ToolCall
 from warmloop.conversation.state import Call
+from warmloop.policies.progress import with_repetition_noted
 from warmloop.runtime import builtin
+from warmloop.runtime.api.stream import CUT_OFF
 from warmloop.runtime.calls import gate, results
 from warmloop.runtime.calls.gate import Cleared, Waiting
 from warmloop.runtime.calls.invocation import Outcome, failed
 from warmloop.runtime.calls.results import failure
 from warmloop.runtime.calls.scripts import run_script
 from warmloop.runtime.calls.search import search
-from warmloop.runtime.context.discovery import unseen
+from warmloop.runtime.context.discovery import introductions, unseen
 from warmloop.runtime.run import Run
 from warmloop.runtime.tasks import task_group
 from warmloop.tools import lookup
@@ -29,6 +31,7 @@ _SEARCH, _CALL, _READ, _CODE = (
 )
 _OWN = (_SEARCH, _CALL, _READ, _CODE)
 _UNKNOWN_OUTCOME = "This call was interrupted, and its outcome is unknown. Check before you repeat it."
+_CUT_OFF = "This call was not run, because its input was cut off. Send it again, in smaller pieces if you can."
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +73,7 @@ async def _perform_together(run: Run, admitted: list[tuple[_Job, _Verdict]]) -> 
 
 
 def abandon_calls(run: Run) -> None:
-    """A new prompt takes the place of whatever was still to be done."""
+    """Answer the pending calls without running them."""
     for logged in run.state.pending:
         name, arguments = _unwrap(logged.block)
         call = ToolCall(logged.id, found.tool if (found := run.state.known.get(name)) else name, arguments)
@@ -98,7 +101,8 @@ async def _resolve(run: Run, logged: Call) -> _Job:
     if logged.started and not (tool and (tool.idempotent or (tool.read_only and not tool.third_party))):
         denial = _UNKNOWN_OUTCOME
     elif not logged.is_whole:
-        denial = "This call was not run, because its input was cut off or was not valid JSON. Send it again."
+        was_cut = not logged.input_error or (run.state.reply and run.state.reply.stop_reason in CUT_OFF)
+        denial = _CUT_OFF if was_cut else f"This call was not run, as its input is bad JSON: {logged.input_error}"
     elif run.state.reply and run.state.reply.stop_reason == "schema_enforcement_failed":
         denial = "This call was not run, because its reply didn't fit the schemas. Send it again."
     elif name == _CALL:
@@ -168,5 +172,8 @@ def _answer(run: Run, job: _Job, outcome: Outcome) -> Answer:
         return Answer(call.id, (text_block(text_of(content.blocks) or "null"),), content.is_error)
     answer = results.answer(call.id, content, run.settings.max_result_tokens)
     if job.tool and isinstance(outcome.exception, InvalidArgumentsError):
-        return replace(answer, found=tuple(unseen(run.state, [job.tool], quotes_count=True)))
-    return answer
+        answer = replace(answer, found=tuple(unseen(run.state, [job.tool], quotes_count=True)))
+    # The API's own search loads a tool with no result of ours that could have introduced its server.
+    if job.tool and (remarks := introductions(run.session.catalog, run.state, [job.tool])):
+        answer = replace(answer, remark="\n".join(remarks))
+    return with_repetition_noted(run.state, answer)

@@ -6,6 +6,7 @@ from warmloop.conversation.blocks import text_block
 from warmloop.conversation.encoding import Json, estimate_tokens
 from warmloop.conversation.entries import Answer
 from warmloop.conversation.events import ToolsFound
+from warmloop.policies.progress import with_repetition_noted
 from warmloop.runtime.context.discovery import introductions, is_usable, loaded_name, unseen
 from warmloop.runtime.run import Run
 from warmloop.telemetry import spans
@@ -37,9 +38,10 @@ async def _search(run: Run, call_id: str, arguments: Json) -> None:
         remarks.append(lookup.not_loaded(left_out))
     if missed:
         remarks.append(lookup.nothing_for(catalog, run.permissions, missed, session.connections.down))
-    content = (text_block("\n".join(remarks)),) if remarks else ()
-    ids = tuple(tool.id for tool in recalled)
-    run.record(Answer(call_id, content, found=tuple(found), recalled=ids, missed=tuple(missed)))
+    text, ids = "\n".join(remarks), tuple(tool.id for tool in recalled)
+    content, remark = ((), text) if found or not text else ((text_block(text),), "")
+    answer = Answer(call_id, content, found=tuple(found), recalled=ids, missed=tuple(missed), remark=remark)
+    run.record(with_repetition_noted(state, answer))
     loaded = tuple(each.tool for each in found)
     event = ToolsFound(arguments["query"], tuple(tool.id for tool in hits), loaded, tuple(hits.values()))
     run.observer.scores(event)

@@ -21,7 +21,8 @@ def is_usable(session: Session, state: State, tool: Tool) -> bool:
 def introductions(catalog: Catalog, state: State, tools: Iterable[Tool]) -> list[str]:
     """What the servers of these tools say of themselves, unless the model has it already."""
     remarks = lookup.instructions(catalog, (tool.server for tool in tools))
-    this_round = "".join(text_of(call.answer.content) for call in state.calls.values() if call.answer)
+    answers = (call.answer for call in state.calls.values() if call.answer)
+    this_round = "".join(text_of(answer.content) + answer.remark for answer in answers) if remarks else ""
     return [each for each in remarks if each not in this_round and not render(state).contains(each)]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from warmloop.conversation.blocks import notice
 from warmloop.conversation.encoding import Json, digest, plain_copy
 from warmloop.conversation.entries import Delivery, Prefix, RewriteReason, StepDown, defers
 from warmloop.conversation.errors import ModelError
@@ -66,6 +67,14 @@ async def update_prefix(run: Run, wanted: Delivery, lost: Losses) -> None:
         await run.append(_build(session, run.state, wanted, delivery, reason))
 
 
+async def rebuilt_prefix(session: Session, state: State) -> Prefix | None:
+    """The prefix as it would be made now, if its tools differ. A server's changes are otherwise no reason to."""
+    assert state.prefix
+    await session.connections.ready(everything=state.prefix.delivery == "eager")
+    prefix = _build(session, state, state.prefix.wanted, state.prefix.delivery, "tools")
+    return prefix if (prefix.tools, prefix.directory) != (state.prefix.tools, state.prefix.directory) else None
+
+
 async def log_loss(run: Run, feature: Feature, lost: Losses) -> None:
     """Log that the conversation goes without a feature that it would have used."""
     if feature in lost and feature not in run.state.lost:
@@ -102,12 +111,14 @@ def _build(
         strict = [tool.id for tool in plain if tool.strict]
         definitions |= zip(strict, mark_strict([definitions[each] for each in strict]), strict=True)
 
+    instructions = lookup.instructions(session.catalog, (tool.server for tool in resident))
     searches = delivery != "eager" or bool(session.catalog.servers)
     tools = [
         *(_ways_to_search(delivery) if searches else ()),
         *([builtin.READ_RESULT] if searches or resident else ()),
         *([builtin.RUN_CODE] if settings.code else ()),
         *definitions.values(),
+        *([notice(builtin.SERVER_NOTES, "\n".join(instructions))] if instructions else ()),
         *_api_tools(settings, delivery in SERVER_DELIVERIES),
         *([builtin.PLACEHOLDER] if defers(delivery) else ()),
     ]
@@ -170,7 +181,7 @@ def _body_settings(session: Session, state: State) -> Json:
     if settings.effort:
         fields["output_config"] = {"effort": settings.effort}
     if compaction and compaction.server and Feature.SERVER_COMPACTION not in state.lost:
-        trigger = compaction.server_trigger(session.model.window)
+        trigger = compaction.server_trigger(session.model)
         # The pause lets the tools in use be restored before the model goes on.
         edit: Json = {"type": "compact_20260112", "trigger": {"type": "input_tokens", "value": trigger}}
         edit["pause_after_compaction"] = True

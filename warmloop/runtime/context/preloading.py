@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from warmloop.conversation.encoding import estimate_tokens
-from warmloop.conversation.entries import Note, Preload
+from warmloop.conversation.entries import Preload
 from warmloop.policies.compaction import Compaction, within_budget
 from warmloop.runtime.context.discovery import introductions, is_usable, unseen
 from warmloop.runtime.context.prefix import resident_tools
@@ -21,8 +21,6 @@ async def load_missing(run: Run) -> None:
         return
     if preload := _preload(run):
         run.record(preload)
-    if remarks := introductions(session.catalog, state, _available(run, (each.tool for each in state.loaded.values()))):
-        run.record(Note("\n".join(remarks)))
     run.tools_checked = _versions(run)
     await run.save()
 
@@ -51,4 +49,6 @@ def _preload(run: Run) -> Preload | None:
     if fresh:
         notes.append(f"New or changed, and replacing any earlier form: {', '.join(each.name for each in fresh)}.")
     call_id = f"toolu_load_{len(run.conversation.entries)}"
-    return Preload(call_id, (*restored, *fresh), " ".join([*notes, "Go on."])) if notes else None
+    found = (*restored, *fresh)
+    remarks = introductions(run.session.catalog, state, _available(run, (each.tool for each in found)))
+    return Preload(call_id, found, " ".join([*notes, "Go on."]), "\n".join(remarks)) if notes else None

@@ -19,7 +19,7 @@ class Prepared(NamedTuple):
     """The tools that the request offers to the API's own search."""
 
 
-async def prepare(run: Run, wanted: Delivery, *, may_compact: bool = False, is_retry: bool = False) -> Prepared:
+async def prepare(run: Run, wanted: Delivery, *, is_retry: bool = False) -> Prepared:
     session, state, lost, catalog = run.session, run.state, run.lost, None
     if state.mid_turn and not is_retry:
         # A turn that the API has open needs its thinking, so a loss that was learned elsewhere waits for its end.
@@ -30,7 +30,7 @@ async def prepare(run: Run, wanted: Delivery, *, may_compact: bool = False, is_r
         if why := catalog.why_too_large(session.endpoint.body_limit, rejected_bytes):
             lost[Feature.SERVER_SEARCH], catalog = why, None
     await update_prefix(run, wanted, lost)
-    if may_compact and state.options:
+    if state.options and not is_retry:
         await compact_if_due(run)
     await load_missing(run)
     await update_options(run, lost)

@@ -43,7 +43,7 @@ class ServerCatalog:
 
     def found_in(self, message: Json, state: State) -> tuple[Discovery, ...]:
         referenced = render(state).referenced
-        found = (state.known[name] if name in referenced else self.tools.get(name) for name in _references(message))
+        found = (state.known.get(name) if name in referenced else self.tools.get(name) for name in _references(message))
         return tuple({each.name: each for each in found if each}.values())
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import anyio
 
-from warmloop.conversation.encoding import Json, estimate_tokens, to_bytes
+from warmloop.conversation.encoding import Json, to_bytes
 from warmloop.conversation.entries import SideRequest
 from warmloop.conversation.usage import UNKNOWN_USAGE, Bill, CacheDiagnosis
 from warmloop.policies.delivery import Feature
@@ -18,22 +18,13 @@ from warmloop.policies.retry import Failure
 from warmloop.runtime.api.endpoint import Endpoint
 from warmloop.runtime.api.errors import RequestError
 from warmloop.runtime.api.knowledge import Finding
-from warmloop.runtime.request import Request, Response, headers, send_once, send_unstreamed
+from warmloop.runtime.request import Request, Response, one_off_request, send_once, send_unstreamed
 from warmloop.runtime.run import Run
+from warmloop.runtime.spending import OverBudgetError
 from warmloop.telemetry import spans
 
 DEADLINE_SECONDS = 30.0
 _COUNT_DEADLINE_SECONDS = 10.0
-# The rest of `extra_body` goes along, since a gateway may route by it.
-_OF_A_TURN = (
-    "diagnostics",
-    "thinking",
-    "tool_choice",
-    "output_config",
-    "context_management",
-    "container",
-    "mcp_servers",
-)
 _COUNTED = ("model", "system", "tools", "messages", "thinking", "tool_choice")
 
 
@@ -44,12 +35,16 @@ async def probe_deferral(run: Run, *, may_be_slow: bool) -> Finding:
             return await _probe_deferral(run, may_be_slow)
     except TimeoutError:
         return Finding(unproven=f"a probe got no answer in {DEADLINE_SECONDS:g} seconds")
+    except OverBudgetError:
+        return Finding(inconclusive="the run had no budget left for a probe")
 
 
 async def _probe_deferral(run: Run, may_be_slow: bool) -> Finding:
     betas = betas_for(run, Feature.DEFERRAL)
     counted = (
-        await count_tokens(run.session.endpoint, request_for(run, probes.deferral(), betas)) if may_be_slow else None
+        await count_tokens(run.session.endpoint, one_off_request(run, probes.deferral(), betas))
+        if may_be_slow
+        else None
     )
     # A slow server can take minutes over all the tools. But counting may take another route than messages do.
     is_doubtful = counted and probes.handling(counted) == "loaded"
@@ -78,7 +73,7 @@ async def probe_feature(run: Run, feature: Feature) -> Finding:
     try:
         with spans.span("warmloop.probe"):
             outcome = await _try(run, feature, probes.using(feature))
-    except TimeoutError:
+    except (TimeoutError, OverBudgetError):
         return Finding(inconclusive="a probe got no answer")
     return outcome if isinstance(outcome, Finding) else Finding()
 
@@ -139,10 +134,12 @@ async def ask(
     run: Run, prompt: Json, betas: Sequence[str], counted: int | None = None, deadline: float | None = None
 ) -> Response | Failure:
     """One billed attempt. It is streamed like a turn, as gateways miscount in streams, if the API allows that."""
-    request, at = request_for(run, prompt, betas), run.settings.clock()
+    request, at = one_off_request(run, prompt, betas), run.settings.clock()
     try:
         with anyio.fail_after(deadline or DEADLINE_SECONDS):
-            response = await (send_once(run, request) if _is_streamed(prompt) else send_unstreamed(run, request))
+            response = await (
+                send_once(run, request) if prompt.get("max_tokens") != 0 else send_unstreamed(run, request)
+            )
     except RequestError as error:
         return error.failure
     except TimeoutError:
@@ -151,18 +148,6 @@ async def ask(
     response = response._replace(bill=distrust_usage(run, response.bill, counted))
     await run.append(SideRequest("probe", response.bill))
     return response
-
-
-def request_for(run: Run, prompt: Json, betas: Sequence[str]) -> Request:
-    settings = run.settings
-    extra = {key: value for key, value in settings.extra_body.items() if key not in _OF_A_TURN}
-    metadata = {"metadata": settings.metadata} if settings.metadata else {}
-    body = {**extra, **metadata, "model": settings.model, "max_tokens": 1, "stream": _is_streamed(prompt), **prompt}
-    return Request(to_bytes(body), headers(run, betas), estimate_tokens(prompt))
-
-
-def _is_streamed(prompt: Json) -> bool:
-    return prompt.get("max_tokens") != 0
 
 
 def betas_for(run: Run, feature: Feature | None, without: Collection[Feature] = ()) -> list[str]:

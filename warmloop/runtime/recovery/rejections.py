@@ -1,73 +1,69 @@
-"""A rejection is met with the smallest change that could cure it, and a feature is given up last."""
+"""Rejections whose cause the error gives away, or that a feature may be behind."""
 
 import json
+from collections.abc import Collection
 
-from warmloop.conversation.blocks import THINKING
-from warmloop.conversation.entries import Prompt, Repair, Reply, defers
+from warmloop.conversation.blocks import THINKING, is_media
+from warmloop.conversation.entries import Part, Repair, Reply, defers
+from warmloop.conversation.parts import parts_of
 from warmloop.conversation.rendering import render
-from warmloop.conversation.state import ContextEntry, State, text_only
+from warmloop.conversation.state import State
 from warmloop.policies.delivery import LADDER, SERVER_DELIVERIES, Feature
 from warmloop.policies.fallback import rejections
-from warmloop.policies.fallback.rejections import FeatureSearch
+from warmloop.policies.fallback.paths import pointed_at
+from warmloop.policies.progress import USUAL_MAX_TOKENS
 from warmloop.policies.retry import Failure
-from warmloop.runtime.context.compaction import compact_now
 from warmloop.runtime.context.prefix import may_step_down
 from warmloop.runtime.context.preparation import Prepared
 from warmloop.runtime.recovery import detection
 from warmloop.runtime.request import Request, asks_for_diagnostics, betas
 from warmloop.runtime.run import Run
+from warmloop.runtime.session import Session
 
 
-async def recover_from_rejection(
-    run: Run, attempt: Run, search: FeatureSearch, sent: Prepared, failure: Failure
-) -> bool:
-    """Change something in answer to a rejection. Returns whether there is any point in asking again."""
-    request, catalog = sent
-    if rejections.is_stale_thinking(failure) and _has_fresh_thinking(attempt.state):
-        await run.append(Repair(rejections.evidence(failure)))
-        return True
-    if (index := rejections.rejected_tool(failure)) is not None and await _set_aside(run, request, index, failure):
-        return True
+async def known_repair(run: Run, sent: Prepared, failure: Failure) -> list[Repair] | None:
+    """What to log in answer to an error that names its cause, or `None` if this is no such error."""
+    (request, catalog), session, why = sent, run.session, rejections.evidence(failure)
+    if rejections.is_stale_thinking(failure) and _has_fresh_thinking(run.state):
+        return [Repair(why)]
+    if run.state.awaits_server and rejections.is_about_container(failure):
+        return [Repair(why, abandons_turn=True)]
+    if (index := rejections.rejected_tool(failure)) is not None:
+        return _set_aside(session, run.state, request, index, why)
     if catalog and failure.status == 413 and catalog.size > len(request.body) / 2:
-        run.session.knowledge.rejected_catalog_bytes.set(catalog.size, run.settings.clock())
-        return True
-    if rejections.is_too_long(failure):
-        # A gateway that has begun to ignore deferral fills the window with the catalog.
-        if catalog and not run.session.endpoint.is_anthropic and await detection.is_broken(run, Feature.DEFERRAL):
+        session.knowledge.rejected_catalog_bytes.set(catalog.size, run.settings.clock())
+        return []
+    # A gateway that has begun to ignore deferral fills the window with the catalog.
+    may_be_loaded = catalog and rejections.is_too_long(failure) and not session.endpoint.is_anthropic
+    return [] if may_be_loaded and await detection.is_broken(run, Feature.DEFERRAL) else None
+
+
+async def probe_finds_a_cause(run: Run, failure: Failure) -> bool:
+    for feature in _to_probe(run, features_in_use(run), failure):
+        if await detection.is_broken(run, feature):
             return True
-        return run.settings.compaction is not None and await compact_now(run, overflowed=True)
-    in_use = _features_in_use(attempt)
-    if (
-        rejections.is_about_media(failure)
-        and not rejections.named(failure, in_use)
-        and (carriers := _with_media(run.state))
-    ):
-        await run.append(Repair(rejections.evidence(failure), drops_media=True))
-        # The user has to hear that their own attachment was refused. Their next prompt then gets through.
-        return not any(isinstance(carrier, Prompt) for carrier in carriers)
-    is_stuck = run.state.awaits_server and rejections.is_rejection(failure)
-    if not (is_stuck and rejections.is_about_container(failure)):
-        if search.next_to_disable(failure, in_use, may_step_down(run.settings)):
-            return True
-        for feature in _to_probe(attempt, in_use, failure):
-            if await detection.is_broken(attempt, feature):
-                return True
-    if is_stuck:
-        await run.append(Repair(rejections.evidence(failure), abandons_turn=True))
-    return is_stuck
+    return False
+
+
+def surely_pointed_at(state: State, gone: Collection[Part], request: Request, failure: Failure) -> list[Part]:
+    """The parts that an error's paths single out, where the next request may simply try without them.
+
+    A prompt needs more proof, since its run then fails. So do the latest attachments, at which a count would point.
+    """
+    parts = {part: block for part, block in parts_of(state.context).items() if part not in gone}
+    media = [part for part, block in parts.items() if is_media(block)]
+    prompt = state.unanswered_prompt
+    doubtful = {*media[(len(media) + 1) // 2 :], *(parts_of([prompt]) if prompt else ())}
+    pointed = pointed_at(failure, request.body, parts)
+    return [each[0] for each in pointed] if all(len(each) == 1 and each[0] not in doubtful for each in pointed) else []
 
 
 def _to_probe(run: Run, in_use: list[Feature], failure: Failure) -> list[Feature]:
     """Features that could be behind a failure, but that the conversation itself may not try going without."""
     if rejections.is_crash(failure) and not run.session.endpoint.is_anthropic:
         return [Feature.DEFERRAL] if render(run.state).referenced else []
-    if rejections.is_opaque(failure) and not may_step_down(run.settings):
-        return [feature for feature in reversed(LADDER) if feature in in_use]
-    return []
-
-
-def _with_media(state: State) -> list[ContextEntry]:
-    return [entry for _, entry in state.unanswered if text_only(entry) != entry]
+    ladder = [] if may_step_down(run.settings) else [feature for feature in reversed(LADDER) if feature in in_use]
+    return rejections.named(failure, ladder) or (ladder if rejections.is_opaque(failure) else [])
 
 
 def _has_fresh_thinking(state: State) -> bool:
@@ -75,20 +71,17 @@ def _has_fresh_thinking(state: State) -> bool:
     return any(block["type"] in THINKING for each in fresh if isinstance(each, Reply) for block in each.blocks)
 
 
-async def _set_aside(run: Run, request: Request, index: int, failure: Failure) -> bool:
-    session, state = run.session, run.state
+def _set_aside(session: Session, state: State, request: Request, index: int, why: str) -> list[Repair] | None:
     name = "".join(tool.get("name", "") for tool in json.loads(request.body).get("tools", [])[index : index + 1])
     shown = state.known.get(name)
     tool_id = shown.tool if shown else tool.id if (tool := session.catalog.get(name)) else None
     if tool_id is None or tool_id in state.set_aside or (not shown and tool_id in session.set_aside):
-        return False
-    session.set_tool_aside(tool_id, rejections.evidence(failure))
-    if shown:
-        await run.append(Repair(rejections.evidence(failure), (tool_id,)))
-    return True
+        return None
+    session.set_tool_aside(tool_id, why)
+    return [Repair(why, (tool_id,))] if shown else []
 
 
-def _features_in_use(run: Run) -> list[Feature]:
+def features_in_use(run: Run) -> list[Feature]:
     """What an endpoint might have objected to in the request, likeliest first."""
     prefix, options = run.state.prefix, run.state.options
     assert prefix
@@ -103,6 +96,7 @@ def _features_in_use(run: Run) -> list[Feature]:
         Feature.ONE_HOUR_TTL: options.ttl == "1h",
         Feature.CACHE_MARKERS: options.ttl,
         Feature.DIAGNOSTICS: asks_for_diagnostics(run),
+        Feature.LONG_REPLIES: options.fields["max_tokens"] > (run.settings.max_tokens or USUAL_MAX_TOKENS),
     }
     features = [feature for feature, is_used in in_use.items() if is_used]
     # Before the first reference, only the placeholder is deferred, which makes that the least likely cause.

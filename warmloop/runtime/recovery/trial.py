@@ -1,5 +1,6 @@
 """A change is tried on a copy of the log, and joins the real one only if the endpoint then answers."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -15,11 +16,14 @@ class Trial(Run):
     """The length of the log when it was copied."""
 
     @classmethod
-    def of(cls, run: Run, suspects: Losses) -> Self:
+    def of(cls, run: Run, suspects: Losses, changes: Iterable[Entry] = ()) -> Self:
         copy = run.conversation.copy()
         shared = {each.name: getattr(run, each.name) for each in fields(Run)}
         own: dict[str, Any] = {"conversation": copy, "store": None, "suspects": run.suspects | suspects}
-        return cls(**shared | own, real=run, start=len(copy.entries))
+        trial = cls(**shared | own, real=run, start=len(copy.entries))
+        for entry in changes:
+            trial.record(entry)
+        return trial
 
     def record(self, entry: Entry) -> None:
         if isinstance(entry, SideRequest):

@@ -37,7 +37,9 @@ def with_everything_loaded(requests: Sequence[Request]) -> Estimate | None:
     """`None` where a price or a count is unknown."""
     cost, fits, cached = 0.0, True, None
     for request in requests:
-        if request.kind in ("probe", "discarded") or request.bill.cost == 0:
+        if request.kind == "nested":
+            cost += request.bill.cost or 0.0  # another agent's, which would have been the same
+        if request.kind in ("probe", "discarded", "nested") or request.bill.cost == 0:
             continue
         bill, model = request.bill, priced_as(request.bill)
         cause, tools = bill.cache.cause, 0 if bill.cache.cause == "one_off" else bill.catalog_tokens

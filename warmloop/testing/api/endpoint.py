@@ -86,6 +86,8 @@ class Endpoint:
         snapshot = self._compare(request, sent, checkpoint)
         cache = CacheAccess(self._cache(request, faults), request.time)
         response = self._response(sent, seen, checkpoint, cache, self._service(seen, real_name))
+        if request.is_probe and checkpoint.conversation.last:
+            response.player.screen(seen)
         response.write(silent_after_results=Fault.EMPTY_AFTER_RESULTS_AND_TEXT in faults)
         answer = self._record(request, response, checkpoint, snapshot)
         message = answer.message

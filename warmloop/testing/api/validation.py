@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from warmloop.testing.api.blocks import Block, Message, resendable
+from warmloop.testing.api.blocks import THINKING, Block, Message, resendable
 from warmloop.testing.api.calls import check_calls
 from warmloop.testing.api.metaschema import is_schema
 from warmloop.testing.api.prompt import Prompt
@@ -191,6 +191,8 @@ def _check_messages(prompt: Prompt, betas: Collection[str], issued: Collection[t
 
 def _check_reply(message: Message, path: str) -> None:
     content = [block.data for block in message.blocks]
+    if content[-1]["type"] in THINKING:
+        raise ApiError(f"{path}: The final block in an assistant message cannot be `{content[-1]['type']}`.")
     if len(resendable(content)) < len(content):
         raise ApiError(f"{path}: thinking and `tool_use` blocks before the last `fallback` block must be left out")
 

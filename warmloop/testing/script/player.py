@@ -65,6 +65,16 @@ class Player:
         """Never play the last step again in this conversation."""
         self._conversation.played_once.add((self.position.script_version, self.position.step - 1))
 
+    def screen(self, prompt: Prompt) -> None:
+        """Let a function reject a request that asks for no reply. A guardrail reads those like any other."""
+        if callable(self._script):
+            try:
+                step = ask(self._script, self.turn(prompt))
+            except ScriptError:
+                return  # it was written for whole turns
+            if isinstance(step, Fail) and isinstance(step.how, int):
+                raise step.as_error()
+
     def turn(self, prompt: Prompt, *, summary: bool = False) -> Turn:
         return Turn(
             prompt, self._conversation.name, self.position.step, self._conversation.attempts[self._key, summary]

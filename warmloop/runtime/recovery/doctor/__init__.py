@@ -13,6 +13,7 @@ from warmloop.runtime.recovery.doctor.examiner import Check, Examiner
 from warmloop.runtime.run import Run
 from warmloop.runtime.session import open_session
 from warmloop.runtime.settings import Settings
+from warmloop.runtime.spending import Spending
 
 __all__ = ["Check", "DoctorReport", "diagnose_endpoint"]
 
@@ -40,8 +41,10 @@ class DoctorReport:
 async def diagnose_endpoint(settings: Settings[Any], timeout: float) -> DoctorReport:
     """Raises `ModelError` if the endpoint won't answer the plainest request. `timeout` is for each request."""
     wanted: Delivery = "reference" if settings.delivery == "auto" else settings.delivery
-    async with open_session(replace(settings, tools=(), code=False)) as session:
-        run = Run(session=session, conversation=Conversation(), permissions=settings.permissions)
+    async with open_session(replace(settings, tools=(), code=False, max_cost=None)) as session:
+        run = Run(
+            session=session, conversation=Conversation(), permissions=settings.permissions, spending=Spending(session)
+        )
         examiner = Examiner(run, timeout)
         await examiner.begin()
         await detection.check_deferral(run, wanted)

@@ -17,7 +17,7 @@ from warmloop.policies.models import SAFE_MINIMUM
 from warmloop.policies.retry import Failure
 from warmloop.runtime.api.endpoint import AFFINITY_HEADER
 from warmloop.runtime.recovery import probing
-from warmloop.runtime.request import Response
+from warmloop.runtime.request import Response, one_off_request
 from warmloop.runtime.run import Run
 
 Verdict: TypeAlias = tuple[bool | None, str]
@@ -50,7 +50,7 @@ class Examiner:
 
     async def begin(self) -> None:
         """An outage or a bad key is an error, and not a table of missing features."""
-        counted = await probing.count_tokens(self.run.session.endpoint, probing.request_for(self.run, control(), ()))
+        counted = await probing.count_tokens(self.run.session.endpoint, one_off_request(self.run, control(), ()))
         try:
             outcome = await probing.ask(self.run, control(), (), counted, self.timeout)
         except TimeoutError:

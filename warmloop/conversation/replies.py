@@ -1,0 +1,43 @@
+"""Mending a reply's calls. The outcome is stored with the reply, so a later rule can't change an old log."""
+
+from collections.abc import Callable, Container
+
+from warmloop.conversation.blocks import THINKING, UNNAMED, unique
+from warmloop.conversation.encoding import Json
+
+
+def mended_calls(content: list[Json], used_ids: Container[str]) -> tuple[tuple[int, Json | None], ...]:
+    """Return what `Reply.mended` holds for this content."""
+    mended: dict[int, Json | None] = dict.fromkeys(_before_fallback(content))
+    calls: dict[str, Json] = {}
+    for index, block in enumerate(content):
+        if block["type"] == "tool_use" and index not in mended:
+            if block.get("id") and block in calls.values():
+                mended[index] = None  # a gateway has sent one call twice
+                continue
+            call = _legal_call(block, lambda name: name in used_ids or name in calls)
+            calls[call["id"]] = block
+            if call != block:
+                mended[index] = call
+    return tuple(mended.items())
+
+
+def _legal_call(block: Json, is_taken: Callable[[str], bool]) -> Json:
+    """The call with every field that it needs. Its id is a key for approvals and for tools, so it has to be new."""
+    call_id, name, arguments = block.get("id"), block.get("name"), block.get("input")
+    return block | {
+        "id": unique(call_id if call_id and isinstance(call_id, str) else "call", is_taken),
+        "name": name if name and isinstance(name, str) else UNNAMED,
+        "input": arguments if isinstance(arguments, dict) else {},
+    }
+
+
+def _before_fallback(content: list[Json]) -> tuple[int, ...]:
+    """Where the API handed over to another model, the calls and thinking of the one that declined are void."""
+    end = max((index for index, block in enumerate(content) if block["type"] == "fallback"), default=0)
+    answered = {block.get("tool_use_id") for block in content}
+    return tuple(
+        index
+        for index, block in enumerate(content[:end])
+        if block["type"] in THINKING or (block["type"].endswith("tool_use") and block.get("id") not in answered)
+    )

@@ -1,0 +1,79 @@
+"""Noticing a run that gets nowhere, and how much room its next reply gets."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice, pairwise, takewhile
+
+from warmloop.conversation.context import Round
+from warmloop.conversation.encoding import Json
+from warmloop.conversation.entries import Answer, Prompt, Reply
+from warmloop.conversation.state import State
+from warmloop.policies.models import Model
+
+USUAL_MAX_TOKENS = 16_000
+"""What any endpoint is taken to allow."""
+EMPTY_REPLIES_TO_STOP = 3
+
+_THINKING_MAX_TOKENS = 64_000  # thinking counts against it, and newer models always think
+_ROUNDS_COMPARED = 20
+_REPEATS_TO_NOTE = 3
+_FAILURES_TO_STOP = 5
+
+
+def default_max_tokens(model: Model) -> int:
+    return min(model.max_output, _THINKING_MAX_TOKENS) if model.max_output else USUAL_MAX_TOKENS
+
+
+def room_for_reply(max_tokens: int, cut_off_calls: int, model: Model) -> int:
+    """Each call that was cut off quadruples the room, up to the model's cap."""
+    return max(min(max_tokens << 2 * min(cut_off_calls, 10), model.max_output or _THINKING_MAX_TOKENS), max_tokens)
+
+
+def within_window(max_tokens: int, context_tokens: int, window: int, thinking: Json | None) -> int:
+    """Some endpoints reject a request whose input and `max_tokens` together pass the window."""
+    least = max(USUAL_MAX_TOKENS, (thinking or {}).get("budget_tokens", 0) + 1_024)
+    return min(max_tokens, max(window - round(context_tokens * 1.1), least))
+
+
+def with_repetition_noted(state: State, answer: Answer) -> Answer:
+    """Tell the model when it keeps getting one result for one call. It may be polling, so nothing is stopped."""
+    call = _signature(state.calls[answer.call_id].block)
+    earlier = (old for calls in islice(_rounds(state), _ROUNDS_COMPARED) for made, old in calls if made == call)
+    times = 1 + sum(1 for _ in takewhile(lambda old: old.content == answer.content, earlier))
+    if times < _REPEATS_TO_NOTE:
+        return answer
+    remark = (
+        f"You have made this same call {times} times, with the same result. "
+        "Unless you are waiting for that to change, try something else."
+    )
+    return replace(answer, remark=f"{answer.remark}\n{remark}".strip())
+
+
+def keeps_failing(state: State) -> bool:
+    """Whether the latest rounds were all the same calls, which all failed in the same way."""
+    rounds = []
+    for calls in islice(_rounds(state), _FAILURES_TO_STOP):
+        if not all(answer.is_error for _, answer in calls):
+            return False
+        rounds.append([(call, answer.content) for call, answer in calls])
+    return len(rounds) == _FAILURES_TO_STOP and all(each == rounds[0] for each in rounds)
+
+
+def empty_replies(state: State) -> int:
+    """How many of the latest replies in a row had nothing in them."""
+    replies = (item.entry for item in reversed(state.context) if isinstance(item.entry, Reply))
+    return sum(1 for _ in takewhile(lambda reply: not reply.blocks, islice(replies, state.replies)))
+
+
+def _signature(call: Json) -> tuple[str, Json]:
+    return call["name"], call["input"]
+
+
+def _rounds(state: State) -> Iterator[list[tuple[tuple[str, Json], Answer]]]:
+    """The calls of each round since the last prompt, with their answers, latest first."""
+    for later, earlier in pairwise(reversed(state.context)):
+        if isinstance(later.entry, Prompt):
+            return
+        if isinstance(later.entry, Round) and isinstance(earlier.entry, Reply):
+            calls = (block for block in earlier.entry.content if block and block["type"] == "tool_use")
+            yield list(zip(map(_signature, calls), later.entry.answers, strict=False))

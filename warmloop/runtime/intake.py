@@ -1,0 +1,65 @@
+"""The start of a run: logging what its caller gave it, which is a prompt, or the decisions that it was waiting for."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import replace
+
+from warmloop.conversation.entries import Note, Prompt, Resume, Terms
+from warmloop.conversation.errors import ConversationError
+from warmloop.conversation.result import ToolCall
+from warmloop.conversation.state import State
+from warmloop.policies.unanswered import input_to_withdraw
+from warmloop.runtime.calls.gate import decided
+from warmloop.runtime.calls.scheduling import abandon_calls
+from warmloop.runtime.run import Run
+
+_CANCELLED = Note("[The user cancelled the request above. Do no more of it, unless they ask for that again.]")
+
+
+async def take_input(run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str]) -> None:
+    if prompt and approvals:
+        raise ConversationError("give a prompt or approvals, not both: a new prompt refuses the waiting calls")
+    terms = Terms(run.permissions.only, run.output.name if run.output else None)
+    if prompt:
+        _take_prompt(run, replace(prompt, terms=terms))
+    else:
+        _resume(run, terms, approvals)
+    await run.save()
+
+
+def _take_prompt(run: Run, prompt: Prompt) -> None:
+    """A new prompt takes the place of whatever was still to be done, and of input that could get no answer."""
+    state = run.state
+    last = state.prompt.entry if state.prompt else None
+    is_same = isinstance(last, Prompt) and last.content == prompt.content
+    if is_same and isinstance(last, Prompt) and last.background == prompt.background and state.needs_reply:
+        run.record(replace(prompt, repeats=True))
+        return
+    abandon_calls(run)
+    if withdrawal := input_to_withdraw(state, is_replaced=is_same):
+        run.record(withdrawal)
+    elif state.interruption and state.interruption.cause == "cancelled" and not is_same:
+        run.record(_CANCELLED)
+    run.record(prompt)
+
+
+def _resume(run: Run, given: Terms, approvals: Mapping[str, bool | str]) -> None:
+    """Go on with the last prompt's run. Its terms hold unless the caller gives new ones."""
+    state = run.state
+    if state.prompt is None:
+        raise ConversationError("the conversation is empty, so the run needs a prompt")
+    if unknown := approvals.keys() - {call.id for call in awaiting_approval(state)}:
+        raise ConversationError(f"no call awaits approval under the id {min(unknown)!r}")
+    if state.terms.output and not given.output:
+        raise ConversationError(f"this run owes an answer of the type {state.terms.output}, so give it `output` again")
+    terms = replace(given, only_tools=state.terms.only_tools) if given.only_tools is None else given
+    run.permissions = run.settings.narrowed(terms.only_tools)
+    if terms != state.terms or state.interruption:
+        run.record(Resume(terms))
+    for call_id, verdict in approvals.items():
+        run.record(decided(call_id, verdict))
+
+
+def awaiting_approval(state: State) -> tuple[ToolCall, ...]:
+    requests = (call.request for call in state.pending if not (call.decision or call.started))
+    return tuple(ToolCall(each.call_id, each.tool, deepcopy(each.arguments)) for each in requests if each)

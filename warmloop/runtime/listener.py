@@ -1,0 +1,48 @@
+"""Telling the application what happens. A listener gets copies, and its faults never pass for those of the run."""
+
+import inspect
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
+
+from warmloop.conversation.errors import WarmloopError
+from warmloop.conversation.events import CallFinished, CallStarted, Event, RunFinished
+
+
+class Listeners:
+    def __init__(self, *functions: Callable[[Event], None] | None) -> None:
+        self._functions = [function for function in functions if function is not None]
+        self._error: Exception | None = None
+        if any(map(inspect.iscoroutinefunction, self._functions)):
+            raise TypeError("on_event must be a plain function; to await between events, use `stream`")
+
+    def __bool__(self) -> bool:
+        return bool(self._functions)
+
+    def __call__(self, event: Event) -> None:
+        for function in self._functions:
+            try:
+                function(_copy(event))
+            except Exception as error:
+                self._error = self._error or error
+                self._functions = [each for each in self._functions if each is not function]
+
+    def raise_fault(self) -> None:
+        """Raise what a listener raised, if any did. This waits for a point where no paid work is lost by it."""
+        error, self._error = self._error, None
+        if isinstance(error, WarmloopError):
+            raise error
+        if error:
+            raise WarmloopError(f"on_event raised {error!r}") from error
+
+
+def _copy(event: Event) -> Event:
+    """Events are frozen, but arguments and blocks are dicts."""
+    match event:
+        case CallStarted():
+            return deepcopy(event)
+        case CallFinished():
+            return replace(event, call=deepcopy(event.call), content=deepcopy(event.content))
+        case RunFinished(result) if result.pending:
+            return RunFinished(replace(result, pending=deepcopy(result.pending)))
+    return event
