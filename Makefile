@@ -8,7 +8,7 @@ demo: .venv/.demo
 	@$(BIN)/warmloop demo
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 # Needs npm, Postgres, PgBouncer and Chromium. See docs/contributing.md.
 integration: .venv/.semantic

@@ -29,7 +29,7 @@ _UNSUPPORTED = re.compile(r"not (supported|permitted|available)|only supported|u
 _TOO_LONG = re.compile(
     r"(prompt|input) is too long|exceed_context_size|context.length|context.?window|available context size"
 )
-_STATED_WINDOW = re.compile(r"tokens > (\d{4,}) maximum")
+_STATED_WINDOW = re.compile(r"the endpoint answered 400: prompt is too long: \d+ tokens > (\d{4,}) maximum")
 _REJECTED_TOOL = re.compile(r"tools\.(\d+)\.(?:custom\.)?(?:input_schema|name|description|input_examples)\b")
 _LONGEST_EVIDENCE = 400
 
@@ -48,7 +48,8 @@ def is_stale_thinking(failure: Failure) -> bool:
 
 
 def stated_window(failure: Failure) -> int | None:
-    match = _STATED_WINDOW.search(_words(failure)) if is_too_long(failure) else None
+    """The window, if the error is the API's own and nothing more. Another may be quoting a user."""
+    match = _STATED_WINDOW.fullmatch(failure.message)
     return int(match[1]) if match else None
 
 

@@ -82,7 +82,10 @@ class ContentSearch:
         if is_plain_rejection and not rejections.is_too_long(self._failure) and _has_extras(state):
             yield [self._plainest()]
         while (found := await self._narrow(self._likeliest_first())) and len(found) == 1:
-            if not await self._blame(found[0]):
+            if await self._is_deferral_broken(found[0]):
+                yield []
+                return
+            if not self._blame(found[0]):
                 return
             yield self._withdrawing("rejected", [])
         if self._offenders and not found and _has_extras(state):
@@ -110,17 +113,19 @@ class ContentSearch:
             groups[0 if part in pointed else 1 if part.position in new else 2].append(part)
         return groups
 
-    async def _blame(self, part: Part) -> bool:
+    async def _is_deferral_broken(self, part: Part) -> bool:
+        """A schema that is rejected may be so for coming by reference, and then no tool is to blame."""
+        prefix = self._base.state.prefix
+        is_reference = tool_of(self._parts[part]) and prefix and defers(prefix.delivery)
+        return bool(is_reference) and await detection.is_broken(self._base, Feature.DEFERRAL)
+
+    def _blame(self, part: Part) -> bool:
         """Withdraw a part, and any copy of it. False if it isn't ours to withdraw."""
         block = self._parts[part]
         copies = [other for other, each in self._parts.items() if each == block]
         if not set(copies).isdisjoint(self._prompt):
             self.blames_input = True
             return False
-        if tool_of(block) and self._base.state.prefix and defers(self._base.state.prefix.delivery):
-            await detection.is_broken(self._base, Feature.DEFERRAL)  # then no tool is to blame
-            if Feature.DEFERRAL in self._run.lost:
-                return False
         self._offenders += copies
         return True
 
@@ -139,9 +144,8 @@ class ContentSearch:
     async def _less(self, parts: list[Part]) -> Iterable[Changes]:
         """Ways to make less of some parts, none of which is rejected alone."""
         experiments, size = self._experiments, render(self._base.state.reduced_to(parts))
-        if len(media := [part for part in parts if is_media(self._parts[part])]) > 1 and await experiments.rejects(
-            media
-        ):
+        media = [part for part in parts if is_media(self._parts[part])]
+        if len(media) > 1 and await experiments.rejects(media):
             return self._without_old_media()
         if size.tokens >= _SMALLEST_WINDOW and not set(parts) <= set(self._prompt):
             # Other conversations go by a remembered window, so it has to be shown that any text meets it.
@@ -151,7 +155,7 @@ class ContentSearch:
                 return [[]] if await self._compact(size.tokens if is_window else None) else []
         older, newer = parts[: len(parts) // 2], parts[len(parts) // 2 :]
         if together := await self._narrow([older], alongside=newer):
-            return [self._withdrawing("rejected", [])] if await self._blame(together[0]) else []
+            return [self._withdrawing("rejected", [])] if self._blame(together[0]) else []
         # The endpoint lets experiments through that it would reject as a turn. The new results are the likeliest.
         results = [item for item in self._run.state.unanswered if isinstance(item.entry, Round)]
         new = [part for part, block in parts_of(results).items() if not tool_of(block)]
@@ -178,9 +182,8 @@ class ContentSearch:
 
     async def _is_too_long_by_itself(self) -> bool:
         """Whether the prefix and the prompt would be rejected with no history at all."""
-        return fixed_tokens(self._run.state) > self._request.tokens / 3 and await self._experiments.rejects(
-            self._prompt
-        )
+        is_large = fixed_tokens(self._run.state) > self._request.tokens / 3
+        return is_large and await self._experiments.rejects(self._prompt)
 
     async def _compact(self, window: int | None) -> bool:
         """A summary is paid for, so it goes into the real log. So do the offenders, which it must not meet."""
