@@ -40,3 +40,12 @@ async def test_a_cancelled_message_is_no_live_request(api, served):
         assert (await client.ending(run))["status"] == "cancelled"
         await client.ending(await client.say("a", "What time is it?"))
     assert "The user cancelled the request above" in json.dumps(api.requests[-1].body)
+
+
+async def test_a_message_that_is_cancelled_while_it_awaits_approval_is_marked_too(api, served):
+    async with served() as client:
+        run = await client.say("a", "wire")
+        assert (await client.ending(run))["status"] == "approval_required"
+        await client.post(f"/v1/runs/{run}/cancel")
+        await client.ending(await client.say("a", "Hello"))
+    assert "The user cancelled the request above" in json.dumps(api.requests[-1].body)

@@ -1,6 +1,7 @@
 """Databases of every schema version, and writes that must be refused or may be repeated."""
 
 import asyncio
+import json
 import sqlite3
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from worker_kit import query, until
 
 from warmloop import ConfigError, WarmloopError, tool
 from warmloop.conversation.entries import SideRequest
+from warmloop.conversation.log import VERSION as FORMAT_VERSION
 from warmloop.testing import Fail, Say
 from warmloop.worker import journal, schema, stored_conversations
 from warmloop.worker.database import Database, UnavailableError
@@ -49,6 +51,8 @@ async def test_the_runs_in_a_stored_sample_go_on(version, served, tmp_path, shop
         assert [run["text"] for run in await endings("done")] == ["You said: hello"]
         assert [run["text"] for run in await endings("killed")] == ["fetch done", "You said: next"]
         await client.decide(*await endings("waiting"), True)
+        [(head,)] = query(database, "SELECT head FROM warmloop_conversations WHERE name = 'killed'")
+        assert json.loads(head)["version"] == FORMAT_VERSION
         assert [run["text"] for run in await endings("waiting")] == ["wire done"]
     assert layout(tmp_path / "warmloop.db") == layout(tmp_path / "new.db"), "a changed schema needs a new version"
 

@@ -19,7 +19,7 @@ from anyio.abc import TaskStatus
 from opentelemetry import context as otel_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from warmloop.conversation.entries import SideRequest
+from warmloop.conversation.entries import Interruption, SideRequest
 from warmloop.conversation.errors import WarmloopError
 from warmloop.conversation.events import Event, RunFinished
 from warmloop.conversation.log import Conversation
@@ -143,8 +143,9 @@ class Attempt:
         if not (stored := await self._persist(lambda: self._database.read(stored_log, run.conversation))):
             raise SupersededError("the conversation has been deleted")
         self._conversation = await in_thread(Conversation.from_json, *stored)
-        del stored  # or the log would be held twice for the whole run
         given = json.loads(run.input or "{}")
+        await self._bring_up_to_date(run, stored[0], has_prompt="content" in given)
+        del stored  # or the log would be held twice for the whole run
         chosen = self._shop.run_options(json.loads(run.principal))
         options = await chosen if inspect.isawaitable(chosen) else chosen
         options = {**options, "store": self, "on_event": self._hear, "approvals": given.get("approvals", {})}
@@ -153,6 +154,15 @@ class Attempt:
             tasks.start_soon(self._publish_events)
             result = await self._shop.agent.run(given.get("content"), self._conversation, **options)
         return Ending(result.status, result.text, result.pending)
+
+    async def _bring_up_to_date(self, run: Row, head: str, *, has_prompt: bool) -> None:
+        """Name the format that is about to be written, and log a cancellation that no attempt was there to see."""
+        conversation, state = self._conversation, self._conversation.state
+        if head != (current := Conversation(conversation.id).to_json()):
+            await self._write(journal.set_head, run.conversation, current)
+        is_unfinished = has_prompt and (state.needs_reply or state.pending) and not state.interruption
+        if is_unfinished and await self._persist(lambda: self._database.read(journal.follows_cancelled_run, run)):
+            conversation.append(Interruption("cancelled"))
 
     def _hear(self, event: Event) -> None:
         if not isinstance(event, RunFinished):

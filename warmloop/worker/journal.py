@@ -19,7 +19,7 @@ from warmloop.conversation.entries import Answer, Decision, Entry, Prompt, Reply
 from warmloop.conversation.errors import WarmloopError
 from warmloop.conversation.log import entry_to_json
 from warmloop.conversation.usage import Total, Usage
-from warmloop.worker.schema import Row, entries, events, runs
+from warmloop.worker.schema import Row, conversations, entries, events, runs
 from warmloop.worker.shapes import StoredEvent, as_json
 
 _OF_JOB = runs.c.job == sa.bindparam("of_job")
@@ -81,6 +81,17 @@ def claim(connection: sa.Connection, job: str, max_stalls: float) -> tuple[Row |
     connection.execute(_ADD_EVENTS, started)
     usage = Usage(**json.loads(run.usage))
     return run, Progress(run.id, run.conversation, job, length, number, usage, run.cost, run.stalls)
+
+
+def set_head(connection: sa.Connection, conversation: str, head: str) -> None:
+    connection.execute(conversations.update().where(conversations.c.id == conversation).values(head=head))
+
+
+def follows_cancelled_run(connection: sa.Connection, run: Row) -> bool:
+    """Whether the conversation's last run to have begun before this one was cancelled."""
+    earlier = runs.c.conversation == run.conversation, runs.c.position < run.position, runs.c.attempts > 0
+    latest = sa.select(runs.c.status).where(*earlier).order_by(runs.c.position.desc()).limit(1)
+    return bool(connection.scalar(latest) == "cancelled")
 
 
 def append(
