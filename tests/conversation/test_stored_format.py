@@ -58,3 +58,15 @@ async def test_a_run_that_version_1_paused_goes_on(api):
     agent = Agent(**SETTINGS, client=api.client(), clock=api.clock)
     [call] = (await agent.run(conversation=conversation)).pending
     assert (await agent.run(conversation=conversation, approvals={call.id: True})).text == "Refunded."
+
+
+@pytest.mark.parametrize("was_run", [False, True])
+async def test_a_call_that_version_1_kept_before_a_fallback_is_not_run_and_ends_nothing(api, was_run):
+    head, *lines = (SAMPLES / "1.jsonl").read_text().splitlines()
+    asked = next(number for number, line in enumerate(lines) if '"approval_request"' in line)
+    reply = json.loads(lines[asked - 1])
+    reply["message"]["content"].append({"type": "fallback", "from": {"model": "a"}, "to": {"model": "b"}})
+    lines[asked - 1] = json.dumps(reply)
+    conversation, api.script = Conversation.from_json(head, lines[: asked + (4 if was_run else 2)]), [Say("Yes.")]
+    assert (await Agent(**SETTINGS, client=api.client(), clock=api.clock).run(None, conversation)).text == "Yes."
+    assert ("Refunded" in conversation.transcript()) == was_run

@@ -132,3 +132,14 @@ async def test_a_refresh_that_is_cancelled_is_counted(api, make_agent, tools):
             "Go", conversation
         )
     assert (len(refreshes(api)), conversation.cost) == (1, pytest.approx(api.cost, rel=0.01))
+
+
+async def test_a_request_that_is_cancelled_before_its_first_byte_is_counted(api, make_agent):
+    api.script, agent = lambda turn: Say("Yes"), make_agent(system=filler(20_000), extra_body={"inference_geo": "us"})
+    conversation, api.latency = (await agent.run("One")).conversation, 60
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(agent.run, filler(20_000), conversation)
+        while len(api.requests) < 2 or not api.requests[-1].cost:  # noqa: ASYNC110
+            await anyio.sleep(0.002)
+        tasks.cancel_scope.cancel()
+    assert conversation.cost == pytest.approx(api.cost, rel=0.01)

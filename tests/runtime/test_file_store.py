@@ -191,7 +191,7 @@ async def test_zeros_in_the_place_of_any_end_of_a_write_cost_only_that_entry(pat
     await add(FileStore(path), "三")
     whole = path.read_bytes()
     for start in range(acknowledged, len(whole)):
-        for rest in (b"", whole[start + 1 :]):  # a later block of the write may have reached the disk
+        for rest in (b"", whole[start + 1 :], b"}\n{\0\0"):  # a later block of the write may have reached the disk
             path.write_bytes(whole[:start] + b"\0" * 150 + rest)
             await add(FileStore(path), "next")
             assert notes(path) == ["one", "next"]

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from warmloop import Conversation, ConversationError, WarmloopError, events
+from warmloop.policies.retry import Failure
+from warmloop.runtime.api.errors import RequestError
 from warmloop.testing import Call, Say
 
 
@@ -41,8 +43,18 @@ async def test_a_hook_that_keeps_a_result_cannot_change_the_log_later(api, make_
     assert "***" not in result.conversation.to_json()
 
 
-@pytest.mark.parametrize("error", [RuntimeError("bad credentials"), ConversationError("The host's"), KeyError("type")])
-@pytest.mark.parametrize("kind", [events.TextDelta, events.TurnFinished, events.CallFinished, events.RunFinished])
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("bad credentials"),
+        ConversationError("The host's"),
+        KeyError("type"),
+        RequestError(Failure("cache_control is not supported", 400)),
+    ],
+)
+@pytest.mark.parametrize(
+    "kind", [events.TextDelta, events.TurnFinished, events.CallStarted, events.CallFinished, events.RunFinished]
+)
 async def test_a_listeners_fault_is_raised_as_its_own_and_nothing_is_paid_or_done_twice(
     api, make_agent, shop, error, kind
 ):
@@ -54,6 +66,15 @@ async def test_a_listeners_fault_is_raised_as_its_own_and_nothing_is_paid_or_don
     conversation = Conversation()
     with pytest.raises(WarmloopError) as raised:
         await agent.run("Go", conversation, on_event=listen)
-    assert error in (raised.value, raised.value.__cause__)
+    assert raised.value.__cause__ is error
     assert (await agent.run(conversation=conversation)).text == "Done"
     assert (len(api.requests), shop.names) == (2, ["pay"])
+
+
+async def test_a_listener_cannot_change_the_typed_answer(api, make_agent):
+    def clear(event):
+        if isinstance(event, events.RunFinished):
+            event.result.output.clear()
+
+    api.script = [Say("[1]")]
+    assert (await make_agent().run("Go", output=list[int], on_event=clear)).output == [1]

@@ -52,3 +52,4 @@ async def test_a_run_that_owes_a_type_is_not_resumed_without_it(paused, shop):
         await agent.run(conversation=conversation, approvals=approvals)
     assert shop.ran == []
     assert (await agent.run(conversation=conversation, approvals=approvals, output=Count)).output == Count(n=1)
+    assert (await agent.run(conversation=conversation)).text == '{"n": 1}'

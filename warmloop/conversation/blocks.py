@@ -95,3 +95,16 @@ def block_tokens(block: Json) -> int:
         case {"type": "tool_result", "content": list(content)}:
             return estimate_tokens({**block, "content": []}) + sum(map(block_tokens, content))
     return estimate_tokens(block)
+
+
+def before_fallback(content: list[Json]) -> tuple[int, ...]:
+    """Where the API handed over to another model, the calls and thinking of the one that declined are void."""
+    end = max((index for index, block in enumerate(content) if block["type"] == "fallback"), default=0)
+    if not end:
+        return ()
+    answered = {block.get("tool_use_id") for block in content}
+    return tuple(
+        index
+        for index, block in enumerate(content[:end])
+        if block["type"] in THINKING or (block["type"].endswith("tool_use") and block.get("id") not in answered)
+    )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from warmloop.conversation.blocks import THINKING, is_blank, text_of
+from warmloop.conversation.blocks import THINKING, before_fallback, is_blank, text_of
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.usage import Bill
 
@@ -146,6 +146,10 @@ class Reply:
             return not is_blank(block)
 
         blocks = list(filter(is_replayable, content))
+        if void := before_fallback(blocks):
+            # Version 1 of the log kept these, and may have run the calls, so they pass for the last model's.
+            unsent = (each for at, each in enumerate(blocks) if not (at in void and each["type"] in THINKING))
+            blocks = [each for each in unsent if each["type"] != "fallback"]
         while blocks and blocks[-1]["type"] in THINKING and not will_resume:  # a finished turn can't end in thinking
             blocks.pop()
         return blocks

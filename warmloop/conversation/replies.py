@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Container
 
-from warmloop.conversation.blocks import THINKING, UNNAMED, unique
+from warmloop.conversation.blocks import UNNAMED, before_fallback, unique
 from warmloop.conversation.encoding import Json
 
 
 def mended_calls(content: list[Json], used_ids: Container[str]) -> tuple[tuple[int, Json | None], ...]:
     """Return what `Reply.mended` holds for this content."""
-    mended: dict[int, Json | None] = dict.fromkeys(_before_fallback(content))
+    mended: dict[int, Json | None] = dict.fromkeys(before_fallback(content))
     calls: dict[str, Json] = {}
     for index, block in enumerate(content):
         if block["type"] == "tool_use" and index not in mended:
@@ -30,14 +30,3 @@ def _legal_call(block: Json, is_taken: Callable[[str], bool]) -> Json:
         "name": name if name and isinstance(name, str) else UNNAMED,
         "input": arguments if isinstance(arguments, dict) else {},
     }
-
-
-def _before_fallback(content: list[Json]) -> tuple[int, ...]:
-    """Where the API handed over to another model, the calls and thinking of the one that declined are void."""
-    end = max((index for index, block in enumerate(content) if block["type"] == "fallback"), default=0)
-    answered = {block.get("tool_use_id") for block in content}
-    return tuple(
-        index
-        for index, block in enumerate(content[:end])
-        if block["type"] in THINKING or (block["type"].endswith("tool_use") and block.get("id") not in answered)
-    )

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Literal, NamedTuple, TypeAlias
 
-from warmloop.conversation.blocks import is_server_search
+from warmloop.conversation.blocks import before_fallback, is_server_search
 from warmloop.conversation.context import CLOSE_TURN, Item, Round, text_only, without_extras, without_server_calls
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import (
@@ -63,6 +63,8 @@ class Call:
     block: Json
     is_whole: bool
     input_error: str | None = None
+    is_void: bool = False
+    """Whether a model made it that then declined, and was replaced."""
     request: ApprovalRequest | None = None
     decision: Decision | None = None
     started: bool = False
@@ -267,11 +269,13 @@ class State(Memoizing):
 
     def _open_calls(self, reply: Reply, blocks: list[Json]) -> None:
         unfinished = [reply.content[index] for index in reply.unfinished]
+        content = list(filter(None, reply.content))
+        void = [content[index] for index in before_fallback(content)]
         errors = {(reply.content[index] or {}).get("id"): error for index, error in reply.input_errors}
         for block in blocks:
             match block:
                 case {"type": "tool_use", "id": call_id}:
-                    self.calls[call_id] = Call(block, block not in unfinished, errors.get(call_id))
+                    self.calls[call_id] = Call(block, block not in unfinished, errors.get(call_id), block in void)
                     self.call_ids.add(call_id)
                 case {"type": "server_tool_use" | "mcp_tool_use", "id": call_id}:
                     self._server_calls[call_id] = block

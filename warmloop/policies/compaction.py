@@ -20,7 +20,6 @@ SUMMARY_TOKENS = 8_000
 _LOWEST_SERVER_TRIGGER = 50_000
 _SAFE_SHARE_OF_WINDOW = 0.75  # leaves room for one more round, and then for the summary
 _EXPIRED_SHARE_OF_TRIGGER = 1 / 3
-_SAFE_SHARE_OF_TIER = 0.92  # the request for the summary should be below the tier too
 _PAUSING_SHARE_OF_TRIGGER = 2 / 3
 _RESTORED_SHARE_OF_WINDOW = 0.25
 _KEPT_SHARE = 0.1
@@ -35,7 +34,7 @@ class Compaction:
     trigger_tokens: int | None = None
     """Compact above this size, or above three quarters of the model's window if that is less.
 
-    By default it is 150,000, or just below the size at which the model's prices rise.
+    By default it is 150,000, or three quarters of the size at which the model's prices rise.
     """
     restore_tokens: int = 15_000
     """The budget for the schemas of the tools that were in use, or a quarter of the window if that is less."""
@@ -55,7 +54,7 @@ class Compaction:
             raise ConfigError(f"restore_tokens can't be negative, but is {self.restore_tokens:,}")
 
     def trigger(self, model: Model) -> int:
-        below_tiers = (int(start * _SAFE_SHARE_OF_TIER) for start, _ in model.tiers if start)
+        below_tiers = (int(start * _SAFE_SHARE_OF_WINDOW) for start, _ in model.tiers if start)
         wanted = self.trigger_tokens or min([DEFAULT_TRIGGER, *below_tiers])
         return min(wanted, int(model.window * _SAFE_SHARE_OF_WINDOW))
 
@@ -89,24 +88,38 @@ def context_size(state: State) -> int:
 
 
 def _uncounted_tokens(state: State) -> int:
-    """What the endpoint last reported beyond our estimate, which may be negative. We can't see a PDF given by id."""
+    """What the endpoint last reported beyond our estimate, which may be negative. We can't measure a PDF."""
+    sizes = render(state).sizes
     for index in reversed(range(state.stale, len(state.context))):  # an earlier reply measured another context
-        reply = state.context[index].entry
-        # Usage adds up the passes of a server's loop.
-        if isinstance(reply, Reply) and not any("tool_use_id" in block for block in reply.message["content"]):
-            if reply.bill.usage.total_input_tokens is None:
-                return 0
-            reported = Usage.iterations(reply.message["usage"])[-1].total_input_tokens or 0
-            # Some gateways report only what they didn't cache.
-            return reported - reply.bill.estimated_tokens if reported >= reply.bill.estimated_tokens / 3 else 0
+        if not isinstance(reply := state.context[index].entry, Reply):
+            continue
+        if reply.bill.usage.total_input_tokens is None:
+            return 0
+        reported, estimate = (
+            Usage.iterations(reply.message["usage"])[-1].total_input_tokens or 0,
+            reply.bill.estimated_tokens,
+        )
+        if results := sum("tool_use_id" in block for block in reply.message["content"]):
+            # Usage adds up the passes of a server's loop, of which there is at most one after each result.
+            return max(reported // (results + 1) - estimate - sizes[index], 0)
+        if reported < estimate / 3:
+            # Some gateways report only what they didn't cache, so only documents may explain so few.
+            certain = estimate - sum(sizes[at] for at in _with_documents(state) if at < index)
+            return reported - estimate if reported >= certain / 3 else 0
+        return reported - estimate
     return 0
 
 
 def item_sizes(state: State) -> list[int]:
-    """The tokens of each item of the context. What we couldn't count is shared among the items with documents."""
+    """The tokens of each item of the context. Our error is put down to the items with documents, by their sizes."""
     sizes, uncounted = render(state).sizes, _uncounted_tokens(state)
-    unseen = [index for index, item in enumerate(state.context) if uncounted > 0 and _has_document(item)]
-    return [size + uncounted // len(unseen) if index in unseen else size for index, size in enumerate(sizes)]
+    documents = _with_documents(state) if uncounted else set()
+    total = sum(sizes[index] for index in documents)
+    return [max(size + uncounted * size // total, 1) if at in documents else size for at, size in enumerate(sizes)]
+
+
+def _with_documents(state: State) -> set[int]:
+    return {index for index, item in enumerate(state.context) if _has_document(item)}
 
 
 def _has_document(item: Item) -> bool:

@@ -7,6 +7,7 @@ from warmloop.conversation.encoding import Json, estimate_tokens
 from warmloop.conversation.usage import UNKNOWN_USAGE, Bill, CacheDiagnosis, Total
 from warmloop.policies.cache.diagnosis import Observation, Purpose, diagnose
 from warmloop.policies.cache.first_requests import FirstRequest, reclassify
+from warmloop.policies.cache.ttl import request_history
 from warmloop.policies.delivery import Feature
 from warmloop.policies.models import Model, is_fast, model_named
 from warmloop.policies.permissions import Permissions
@@ -77,3 +78,22 @@ def _tool_tokens(tool: Tool) -> int:
         return estimate_tokens({"name": tool.id, "description": tool.description, "input_schema": tool.input_schema})
     except (TypeError, ValueError, RecursionError):
         return 0  # it could not be loaded either
+
+
+def likely_usage(run: Run, purpose: Purpose, tokens: int) -> Json:
+    """The usage of a request that was cancelled before its response began. The API bills its input all the same."""
+    state, history = run.state, request_history(run.conversation)
+    last = (state.reply.message.get("usage") or {}) if state.reply else {}
+    reported = state.reply.bill.usage.total_input_tokens if state.reply else None
+    is_warm = history.is_warm(run.settings.clock())
+    read = (reported or history.tokens) if is_warm else 0
+    rest = 0 if is_warm and purpose == "refresh" else max(tokens - history.tokens * is_warm, 0)
+    written = rest if state.ttl and tokens >= run.session.model.cache_minimum else 0
+    return {
+        **{name: last.get(name) or run.settings.extra_body.get(name) for name in ("speed", "inference_geo")},
+        "input_tokens": rest - written,
+        "cache_read_input_tokens": read,
+        "cache_creation_input_tokens": written,
+        "cache_creation": {"ephemeral_1h_input_tokens": written if state.ttl == "1h" else 0},
+        "output_tokens": 0,
+    }

@@ -51,6 +51,8 @@ def _resume(run: Run, given: Terms, approvals: Mapping[str, bool | str]) -> None
     if unknown := approvals.keys() - {call.id for call in awaiting_approval(state)}:
         raise ConversationError(f"no call awaits approval under the id {min(unknown)!r}")
     if state.terms.output and not given.output:
+        if not (state.needs_reply or state.pending) and state.reply and state.reply.blocks:
+            return  # it has been answered
         raise ConversationError(f"this run owes an answer of the type {state.terms.output}, so give it `output` again")
     terms = replace(given, only_tools=state.terms.only_tools) if given.only_tools is None else given
     run.permissions = run.settings.narrowed(terms.only_tools)

@@ -30,9 +30,7 @@ class Listeners:
     def raise_fault(self) -> None:
         """Raise what a listener raised, if any did. This waits for a point where no paid work is lost by it."""
         error, self._error = self._error, None
-        if isinstance(error, WarmloopError):
-            raise error
-        if error:
+        if error:  # as itself, it could pass for a fault of the request that is under way
             raise WarmloopError(f"on_event raised {error!r}") from error
 
 
@@ -43,6 +41,6 @@ def _copy(event: Event) -> Event:
             return deepcopy(event)
         case CallFinished():
             return replace(event, call=deepcopy(event.call), content=deepcopy(event.content))
-        case RunFinished(result) if result.pending:
-            return RunFinished(replace(result, pending=deepcopy(result.pending)))
+        case RunFinished(result):
+            return RunFinished(replace(result, pending=deepcopy(result.pending), output=deepcopy(result.output)))
     return event

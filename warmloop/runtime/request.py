@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import anyio
+import anyio.lowlevel
 
 from warmloop.conversation.blocks import is_forced, unforced
 from warmloop.conversation.encoding import Json, estimate_tokens, to_bytes
@@ -23,7 +24,7 @@ from warmloop.policies.progress import within_window
 from warmloop.runtime.api.endpoint import AFFINITY_HEADER
 from warmloop.runtime.api.errors import RequestError
 from warmloop.runtime.api.stream import StreamReader
-from warmloop.runtime.billing import bill_for
+from warmloop.runtime.billing import bill_for, likely_usage
 from warmloop.runtime.run import Run
 from warmloop.runtime.settings import Settings
 from warmloop.telemetry import spans
@@ -183,6 +184,7 @@ async def send_once(run: Run, request: Request, on_start: Callable[[], None] = l
     """One streamed attempt. A turn's text goes to the run's listener as it arrives."""
     run.emit.raise_fault()
     run.spending.require_budget()
+    await anyio.lowlevel.checkpoint_if_cancelled()
     reader, at = StreamReader(run.emit if run.emit and request.purpose == "turn" else None), run.settings.clock()
     with run.observer.chat(request.purpose, run.state) as span:
 
@@ -198,9 +200,9 @@ async def send_once(run: Run, request: Request, on_start: Callable[[], None] = l
 
         try:
             received = await run.session.endpoint.stream(request.body, request.headers, reader, begin)
-        except BaseException:
-            if reader.message:
-                run.record(SideRequest("discarded", _bill(run, request, reader.message, at, span)))
+        except BaseException as error:
+            if message := reader.message or _unseen_response(run, request, error):
+                run.record(SideRequest("discarded", _bill(run, request, message, at, span)))
             raise
         finally:
             if run.tracker:
@@ -213,11 +215,23 @@ async def send_once(run: Run, request: Request, on_start: Callable[[], None] = l
 async def send_unstreamed(run: Run, request: Request) -> Response:
     """One attempt, for a request that the API won't stream."""
     run.spending.require_budget()
+    await anyio.lowlevel.checkpoint_if_cancelled()
     at, knowledge = run.settings.clock(), run.session.knowledge
     with run.observer.chat(request.purpose, run.state) as span:
-        message = await run.session.endpoint.post("/v1/messages", request.body, request.headers)
+        try:
+            message = await run.session.endpoint.post("/v1/messages", request.body, request.headers)
+        except BaseException as error:
+            if unseen := _unseen_response(run, request, error):
+                run.record(SideRequest("refresh", _bill(run, request, unseen, at, span)))
+            raise
         knowledge.note_model(knowledge.served_model, message.get("model"))  # an earlier stream's header knows better
         return Response(message, _bill(run, request, message, at, span))
+
+
+def _unseen_response(run: Run, request: Request, error: BaseException) -> Json | None:
+    """What to bill a request by if it was cancelled while it waited. A probe that times out has a bill of its own."""
+    is_cancelled = isinstance(error, anyio.get_cancelled_exc_class()) and request.purpose != "one_off"
+    return {"usage": likely_usage(run, request.purpose, request.tokens)} if is_cancelled else None
 
 
 def _bill(run: Run, request: Request, message: Json, at: float, span: ChatSpan) -> Bill:

@@ -162,7 +162,7 @@ def _parse(stored: bytes) -> tuple[Conversation, int]:
 
 def _without_torn_line(stored: bytes) -> bytes:
     # After a power cut, zeros stand where the last write never reached the disk. JSON has none of its own.
-    if (zeros := stored.find(b"\0", stored.rfind(b"\n") + 1)) >= 0:
+    if (zeros := stored.find(b"\0", 0 if stored.endswith(b"\0") else stored.rfind(b"\n") + 1)) >= 0:
         stored = stored[:zeros]
     whole, newline, last = stored.rpartition(b"\n")
     if newline and _ENTRY_START.startswith(last[: len(_ENTRY_START)]):

@@ -43,7 +43,7 @@ async def test_a_compaction_keeps_the_prefix_the_request_and_the_tools_in_use(ap
 def test_the_default_trigger_is_below_150k_the_window_and_any_dearer_tier():
     assert Compaction().trigger(model_named("claude-sonnet-5-6")) == 150_000
     assert Compaction().trigger(Model("small", window=32_000)) == 24_000
-    assert 90_000 < Compaction().trigger(model_named("claude-haiku-5-5")) < 100_000
+    assert Compaction().trigger(model_named("claude-haiku-5-5")) == 75_000
     assert Compaction(trigger_tokens=300_000).trigger(model_named("claude-haiku-5-5")) == 300_000
 
 
@@ -402,3 +402,13 @@ async def test_a_document_that_only_the_endpoint_can_measure_brings_on_a_summary
         await made.run(prompt, conversation)
     assert len(logged(conversation, Summary)) == 1
     assert "report.pdf" not in said(turns(api)[-1])
+
+
+async def test_a_document_that_is_smaller_than_its_bytes_suggest_brings_on_no_summary(api, agent):
+    source = {"type": "base64", "media_type": "application/pdf", "data": "JVBERi0x" + "A" * 4_000_000}
+    transport = Meddler(recount=lambda body, tokens: 2_500)
+    made = agent(client=api.client(http_client=httpx2.AsyncClient(transport=transport)), delivery="eager")
+    api.script, conversation = lambda turn: Say("Yes"), Conversation()
+    for prompt in ([{"type": "document", "source": source}, "Read it"], "One", "Two"):
+        await made.run(prompt, conversation)
+    assert not summaries(api)

@@ -6,14 +6,13 @@ from contextlib import asynccontextmanager
 import anyio
 
 from warmloop.conversation.context import Round
-from warmloop.conversation.entries import Reply, SideRequest
+from warmloop.conversation.entries import SideRequest
 from warmloop.conversation.errors import ModelError
 from warmloop.conversation.rendering import render
 from warmloop.conversation.usage import Bill
 from warmloop.policies.cache.ttl import LIFETIMES, REFRESH_AHEAD, allows_refresh, refresh_pays, request_history
 from warmloop.policies.delivery import Feature
 from warmloop.policies.models import TYPICAL_PRICES
-from warmloop.runtime.billing import bill_for
 from warmloop.runtime.cache.shared_prefix import one_writer, shared_prefix
 from warmloop.runtime.request import next_request, send_unstreamed
 from warmloop.runtime.run import Run
@@ -33,23 +32,10 @@ async def refresh(run: Run) -> Bill | None:
     if not _can_refresh(run) or (prefix_only and not render(run.state).prefix_tokens):
         return None
     async with one_writer(run) as on_start:
-        request, at = next_request(run, refresh=True, prefix_only=prefix_only), run.settings.clock()
-        try:
-            response = await send_unstreamed(run, request)
-        except anyio.get_cancelled_exc_class():
-            if run.state.reply:
-                run.record(SideRequest("refresh", _likely_bill(run, run.state.reply, request.tokens, at)))
-            raise
+        response = await send_unstreamed(run, next_request(run, refresh=True, prefix_only=prefix_only))
         on_start()
     await run.append(SideRequest("refresh", response.bill))
     return response.bill
-
-
-def _likely_bill(run: Run, last: Reply, tokens: int, at: float) -> Bill:
-    """A refresh that nobody waited for is billed all the same, as a read of the last request."""
-    read = last.bill.usage.total_input_tokens or tokens
-    usage = {"input_tokens": 0, "output_tokens": 0, "cache_read_input_tokens": read, "cache_creation_input_tokens": 0}
-    return bill_for(run, "refresh", tokens, {"usage": usage}, at)
 
 
 def _can_refresh(run: Run) -> bool:

@@ -126,11 +126,11 @@ async def complete(run: Run, verdict: Cleared | Outcome, to_answer: Callable[[Ou
     call = verdict.call
     with run.observer.tool(call) as observe:
         run.emit.raise_fault()
-        if verdict.may_act:
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            await run.append(Start(call.id, call.tool, call.arguments))  # from here on, its outcome may be unknown
+        await anyio.lowlevel.checkpoint_if_cancelled()
         run.emit(CallStarted(call))
         run.emit.raise_fault()
+        if verdict.may_act:
+            await run.append(Start(call.id, call.tool, call.arguments))  # from here on, its outcome may be unknown
         outcome = await verdict.invoke()
         answer = to_answer(outcome)
         observe(finished := CallFinished(call, answer.content, answer.is_error, outcome.exception))

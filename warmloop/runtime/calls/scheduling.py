@@ -100,6 +100,8 @@ async def _resolve(run: Run, logged: Call) -> _Job:
     denial = None
     if logged.started and not (tool and (tool.idempotent or (tool.read_only and not tool.third_party))):
         denial = _UNKNOWN_OUTCOME
+    elif logged.is_void:
+        denial = "This call was not run, because the model that made it was replaced."
     elif not logged.is_whole:
         was_cut = not logged.input_error or (run.state.reply and run.state.reply.stop_reason in CUT_OFF)
         denial = _CUT_OFF if was_cut else f"This call was not run, as its input is bad JSON: {logged.input_error}"
