@@ -198,3 +198,20 @@ def test_a_servers_form_is_filled_in_and_consent_is_asked_each_time(api, termina
         {"action": "accept", "content": {"seats": 3, "room": "s", "snacks": ["tea", "cake"], "quiet": True}},
         {"action": "decline"},
     ]
+
+
+def test_chats_are_saved_in_private_and_can_be_resumed_and_undone(api, terminal, tmp_path):
+    def sit(flags, *lines):
+        chat = terminal("chat", *AGENT, *flags)
+        for line in (*lines, "/exit"):
+            chat.enter(line)
+        assert chat.exit_code() == 0
+        return [text["text"] for each in api.requests[-1].body["messages"][::2] for text in each["content"]]
+
+    api.script, api.expect = model, {"rewrites": None}
+    assert sit([], "/undo", "one", "wrong", "/undo", "two") == ["one", "two"]
+    assert sit(["--continue", "--no-save"], "secret") == ["one", "two", "secret"]
+    assert sit(["--resume"], "9", "1", "three") == ["one", "two", "three"]
+    [file] = (tmp_path / "data").rglob("*.jsonl")
+    assert [stat.S_IMODE(each.stat().st_mode) for each in (file, file.parent)] == [0o600, 0o700]
+    assert "secret" not in file.read_text() + (tmp_path / "cache" / "chat-history").read_text()

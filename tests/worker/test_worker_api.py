@@ -45,7 +45,7 @@ async def test_a_message_becomes_a_run_whose_events_can_be_resumed(served, api, 
         odd = "nul \x00, line\u2028break\n\ndata: 😀"
         assert (await client.ending(await client.say("c", [{"type": "text", "text": odd}])))["text"].endswith(odd)
         shown = (await client.get("/v1/conversations/c")).json()
-        assert [each["role"] for each in shown["messages"]] == ["user", "assistant"] * 2
+        assert [each["role"] for each in shown["messages"]] == ["user", "assistant"] * 4
         assert "You run a shop" not in json.dumps(shown)
         [stored] = stored_conversations(database)
         assert stored.id == shown["log_id"]
@@ -288,7 +288,7 @@ async def test_storage_grows_linearly_and_finished_work_is_pruned(served, databa
         await until(lambda: not query(database, "SELECT 1 FROM dbos.workflow_status"))
         await until(lambda: len(query(database, "SELECT 1 FROM warmloop_events")) == 12)
         assert [each.data for each in await client.events(run["id"])] == [run]
-        assert len((await client.get("/v1/conversations/c")).json()["messages"]) == 24
+        assert len((await client.get("/v1/conversations/c")).json()["messages"]) == 48
     assert sizes[2] - sizes[1] == pytest.approx(sizes[1] - sizes[0], rel=0.02)
     assert query(database, "SELECT input FROM warmloop_runs WHERE input IS NOT NULL") == []
 

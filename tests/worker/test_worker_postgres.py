@@ -36,7 +36,7 @@ async def converse_at_once(clients):
     async with anyio.create_task_group() as tasks:
         for n in range(20):
             tasks.start_soon(converse, n)
-    assert len((await clients[0].get("/v1/conversations/c0")).json()["messages"]) == 8
+    assert len((await clients[0].get("/v1/conversations/c0")).json()["messages"]) == 16
 
 
 @pytest.mark.parametrize("pooled", [False, True], ids=["direct", "pooled"])

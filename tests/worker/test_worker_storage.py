@@ -78,7 +78,7 @@ async def test_a_write_whose_answer_was_lost_is_made_once_and_a_fault_strands_no
     monkeypatch.setattr(Runs, "end", fail_once)
     async with served() as client:
         run = await client.ending(await client.say("c", "charge"))
-        assert len((await client.get("/v1/conversations/c")).json()["messages"]) == 2
+        assert len((await client.get("/v1/conversations/c")).json()["messages"]) == 4
     assert lost
     assert (run["text"], run["attempts"], shop.tools) == ("charge done", 2, ["charge"])
 

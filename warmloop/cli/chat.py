@@ -18,11 +18,13 @@ from prompt_toolkit.shortcuts import CompleteStyle
 from warmloop.cli.approvals import asking
 from warmloop.cli.display import Display, noting_what_is_kept, spending
 from warmloop.cli.options import AgentFlags, build_agent
+from warmloop.cli.saved_chats import latest_chat, new_chat, pick_chat
 from warmloop.cli.signals import cancelled_by
 from warmloop.cli.terminal import clean, one_line, say, say_error
 from warmloop.conversation.blocks import text_of
 from warmloop.conversation.errors import ConfigError, WarmloopError
 from warmloop.conversation.log import Conversation
+from warmloop.conversation.usage import Total
 from warmloop.runtime.agent import Agent, RunOptions
 from warmloop.runtime.store import FileStore
 from warmloop.tools.cache import cache_dir
@@ -34,16 +36,22 @@ _HELP = """\
 /compact      replace the older turns with a summary
 /cost         tokens and cost so far
 /continue     go on with a turn that was stopped
+/undo         take back your last message and its answer
 /save FILE    keep the conversation in a file from here on
 /exit         leave, as Ctrl-D does
 Ctrl-C stops a turn. Alt-Enter starts a new line."""
 
 
-async def talk(flags: AgentFlags, file: Path | None) -> None:
+async def talk(flags: AgentFlags, file: Path | None, *, latest: bool, pick: bool, saves: bool) -> None:
+    if bool(file) + latest + pick > 1:
+        raise ConfigError("give only one of --conversation, --continue and --resume")
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise ConfigError("chat needs a terminal; in a script, use: warmloop run --conversation FILE")
-    chat = _Chat(asking(build_agent(flags)), FileStore(file) if file else None)
-    editor = _editor([*chat.commands, "/exit"])
+    agent = asking(build_agent(flags))
+    file = latest_chat() if latest else await pick_chat() if pick else file or (new_chat() if saves else None)
+    store = FileStore(file) if file else None
+    chat = _Chat(agent, store.load() if store else Conversation(), store if saves else None)
+    editor = _editor([*chat.commands, "/exit"], _history() if saves else InMemoryHistory())
     async with chat.agent:
         chat.greet()
         while (line := await _read(editor)) != "/exit":
@@ -54,19 +62,24 @@ async def talk(flags: AgentFlags, file: Path | None) -> None:
 
 
 class _Chat:
-    def __init__(self, agent: Agent[Any], store: FileStore | None) -> None:
-        self.agent = agent
-        self.conversation = store.load() if store else Conversation()
-        self.options: RunOptions[Any] = {"store": store} if store else {}
+    def __init__(self, agent: Agent[Any], conversation: Conversation, store: FileStore | None) -> None:
+        self.agent, self.conversation, self._store = agent, conversation, store
+        self._undone = Total()
+        """What was spent before the last `/undo`."""
         self.commands: dict[str, Callable[[str], Awaitable[None]]] = {
             "/context": self._context,
             "/tools": self._tools,
             "/compact": self._compact,
             "/cost": self._cost,
             "/continue": lambda _: self._turn(None),
+            "/undo": self._undo,
             "/save": self._save,
             "/help": self._help,
         }
+
+    @property
+    def options(self) -> RunOptions[Any]:
+        return {"store": self._store} if self._store else {}
 
     def greet(self) -> None:
         state = self.conversation.state
@@ -127,7 +140,18 @@ class _Chat:
             print("Nothing was compacted.")
 
     async def _cost(self, _: str) -> None:
-        print(f"Tokens so far: {spending(self.conversation.usage, self.conversation.cost)}")
+        total = self._undone + self.conversation
+        print(f"Tokens so far: {spending(total.usage, total.cost)}")
+
+    async def _undo(self, _: str) -> None:
+        if not self.conversation.state.prompt:
+            print("There is nothing to undo.")
+            return
+        fork = self.conversation.fork(before=-1)
+        if self._store:
+            await self._store.replace(fork)
+        self._undone, self.conversation = self._undone + self.conversation, fork
+        print("Took back your last message and its answer. What tools did stays done.")
 
     async def _save(self, name: str) -> None:
         path = anyio.Path(os.path.expanduser(name))  # noqa: ASYNC240, PTH111 (pathlib's raises on an unknown user)
@@ -138,19 +162,19 @@ class _Chat:
             await store.save(self.conversation)
         except OSError as error:
             raise ConfigError(f"{path} can't be written: {error.strerror}") from error
-        self.options["store"] = store
+        self._store = store
         print(f"Saving to {one_line(name)}.")
 
     async def _help(self, _: str) -> None:
         print(_HELP)
 
 
-def _editor(commands: list[str]) -> PromptSession[str]:
+def _editor(commands: list[str], history: History) -> PromptSession[str]:
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     return PromptSession(
         "> ",
-        history=_history(),
+        history=history,
         key_bindings=keys,
         completer=WordCompleter(commands, sentence=True),
         complete_while_typing=False,

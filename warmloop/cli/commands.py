@@ -66,16 +66,26 @@ def run(
     return run_until_stopped(run_task(flags, text, conversation, approvals, as_json=json, verbose=verbose))
 
 
-async def chat(*, conversation: File = None, flags: AgentFlags = AgentFlags()) -> None:
+async def chat(
+    *,
+    conversation: File = None,
+    continue_: Annotated[bool, Parameter(name=["--continue", "-c"], negative=())] = False,
+    resume: Annotated[bool, Parameter(negative=())] = False,
+    no_save: Annotated[bool, Parameter(negative=())] = False,
+    flags: AgentFlags = AgentFlags(),
+) -> None:
     """Talk with an agent.
 
     Args:
         conversation: Keep the conversation in this file, and go on from what it holds.
+        continue_: Go on with the latest chat of this directory.
+        resume: Choose one of this directory's chats to go on with.
+        no_save: Keep nothing on disk: neither the conversation nor the lines that you type.
     """
     with importing():
         from warmloop.cli.chat import talk
 
-    await talk(flags, conversation)
+    await talk(flags, conversation, latest=continue_, pick=resume, saves=not no_save)
 
 
 async def emulate(

@@ -95,6 +95,8 @@ class Note:
     """Text from the runtime to the model."""
 
     text: str
+    is_imported: bool = False
+    """Whether it was a system message in an imported history."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +112,8 @@ class Reply:
     """By index, what is acted on and sent back in the place of a block. `None` makes it void."""
     input_errors: tuple[tuple[int, str], ...] = ()
     """By index, what was wrong with the input of each call that was not a JSON object."""
+    is_imported: bool = False
+    """Whether it came with an imported history, and so from no request of ours."""
 
     @property
     def stop_reason(self) -> str | None:
@@ -279,6 +283,14 @@ class SideRequest:
     bill: Bill
 
 
+@dataclass(frozen=True, slots=True)
+class Fork:
+    """The entries before this are a copy of another conversation's, which has paid for them."""
+
+    root: str
+    """The id of its first ancestor."""
+
+
 Entry: TypeAlias = (
     Prefix
     | Options
@@ -297,4 +309,5 @@ Entry: TypeAlias = (
     | Withdrawal
     | Interruption
     | SideRequest
+    | Fork
 )

@@ -4,6 +4,7 @@ import json
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any, Self, get_args
@@ -11,9 +12,13 @@ from typing import Any, Self, get_args
 from pydantic import TypeAdapter, ValidationError
 from pydantic.alias_generators import to_snake
 
+from warmloop.conversation.calls import ToolCall
 from warmloop.conversation.encoding import Json, to_bytes
-from warmloop.conversation.entries import Entry
+from warmloop.conversation.entries import Entry, Fork
 from warmloop.conversation.errors import ConversationError, WarmloopError
+from warmloop.conversation.forks import closing_answers, shared_length
+from warmloop.conversation.history import messages_in
+from warmloop.conversation.importing import entries_of
 from warmloop.conversation.state import State
 from warmloop.conversation.transcript import transcript
 from warmloop.conversation.typecheck import check_types
@@ -57,6 +62,12 @@ class Conversation:
     def entries(self) -> Sequence[Entry]:
         return self._entries
 
+    @property
+    def pending(self) -> tuple[ToolCall, ...]:
+        """The calls that await approval."""
+        requests = (call.request for call in self.state.pending if not (call.decision or call.started))
+        return tuple(ToolCall(each.call_id, each.tool, deepcopy(each.arguments)) for each in requests if each)
+
     def append(self, entry: Entry) -> None:
         """Add an entry, or raise `ConversationError` and change nothing if it can't come next."""
         self.state.apply(len(self._entries), entry)
@@ -82,6 +93,30 @@ class Conversation:
         for entry in self._entries:
             other.append(entry)
         return other
+
+    def fork(self, *, before: int | None = None) -> Self:
+        """A new conversation with this one's past: all of it, or up to the prompt with this index, such as -1."""
+        check_types(Conversation.fork, before=before)
+        entries = self._entries.copy()  # a run may be under way
+        length, other = shared_length(entries, before), type(self)()
+        for entry in entries[:length]:
+            other.append(entry)
+        for answer in closing_answers(other.state.pending, entries[length:]):
+            other.append(answer)
+        other.append(Fork(self.state.root or self.id))
+        return other
+
+    def messages(self) -> list[Json]:
+        """The whole history in the Messages API's form, with real tool names, and without searches or thinking."""
+        return deepcopy([message.plain() for message in messages_in(self._entries)])
+
+    @classmethod
+    def from_messages(cls, messages: Iterable[object], id: str | None = None) -> Self:  # noqa: A002
+        """Begin with a Messages API history, of dicts or the SDK's objects."""
+        conversation = cls(id)
+        for entry in entries_of(messages):
+            conversation.append(entry)
+        return conversation
 
     def transcript(self) -> str:
         """The whole conversation as text for people, parts that were compacted away included."""

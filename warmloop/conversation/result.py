@@ -5,7 +5,7 @@ from typing import Generic, Literal, TypeAlias
 
 from typing_extensions import TypeVar
 
-from warmloop.conversation.encoding import Json
+from warmloop.conversation.calls import ToolCall as ToolCall
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.usage import CacheDiagnosis, Usage
 
@@ -28,15 +28,6 @@ Status: TypeAlias = Literal[
 
 
 @dataclass(frozen=True, slots=True)
-class ToolCall:
-    """A call under the tool's real name, however the model made it."""
-
-    id: str
-    tool: str
-    arguments: Json
-
-
-@dataclass(frozen=True, slots=True)
 class Result(Generic[OutputT]):
     status: Status
     text: str
@@ -52,3 +43,5 @@ class Result(Generic[OutputT]):
     """An instance of the run's `output` type, when the status is `completed`."""
     cache: tuple[CacheDiagnosis, ...] = ()
     """One for each request of this run that was paid for, in order, side requests included."""
+    calls: tuple[ToolCall, ...] = ()
+    """Those that this run made, in the order in which they started. One that was denied isn't among them."""

@@ -24,6 +24,7 @@ from warmloop.conversation.entries import (
     Decision,
     Discovery,
     Entry,
+    Fork,
     Interruption,
     Note,
     Options,
@@ -95,6 +96,10 @@ class Rewrite(NamedTuple):
 @dataclass
 class State(Memoizing):
     total: Total = field(default_factory=Total)
+    inherited: int = 0
+    """How many entries were imported, or copied from a parent."""
+    root: str | None = None
+    """The id of a fork's first ancestor, whose cache it shares."""
     prefix: Prefix | None = None
     options: Options | None = None
     lost: dict[str, str] = field(default_factory=dict)
@@ -171,7 +176,9 @@ class State(Memoizing):
         match entry:
             case ApprovalRequest() | Decision() | Start() | Answer():
                 return self._why_call_cannot_advance(entry)
-            case Reply() | Summary() | Repair() | Preload() if self.prefix is None:
+            case Reply(is_imported=True) if self.prefix:
+                return "a history can be imported only at the start"
+            case Reply(is_imported=False) | Summary() | Repair() | Preload() if self.prefix is None:
                 return f"a {type(entry).__name__.lower()} needs a prefix before it"
             case Resume() | Interruption() if self.prompt is None:
                 return "there has been no run"
@@ -220,8 +227,15 @@ class State(Memoizing):
                 self.interruption = entry
             case StepDown():
                 self.lost[entry.feature] = entry.evidence
+        self._account(position, entry)
+
+    def _account(self, position: int, entry: Entry) -> None:
         if isinstance(entry, Reply | SideRequest):
             self.total += entry.bill
+        if isinstance(entry, Fork):
+            self.total, self.root = Total(), entry.root
+        if isinstance(entry, Fork) or (self.prefix is None and isinstance(entry, Reply | Answer)):
+            self.inherited = position + 1
 
     def _take_prompt(self, position: int, prompt: Prompt) -> None:
         self.terms, self.interruption, self.replies, self.cut_off_calls = prompt.terms, None, 0, 0

@@ -150,6 +150,10 @@ class Bill:
     """What the prices for tokens were multiplied by, as for fast mode."""
 
 
+FREE = Bill(0.0, Usage(), 0.0, 0)
+"""Of a reply that no request of ours paid for."""
+
+
 class Billed(Protocol):
     @property
     def usage(self) -> Usage: ...

@@ -1,13 +1,10 @@
 """The start of a run: logging what its caller gave it, which is a prompt, or the decisions that it was waiting for."""
 
 from collections.abc import Mapping
-from copy import deepcopy
 from dataclasses import replace
 
 from warmloop.conversation.entries import Note, Prompt, Resume, Terms
 from warmloop.conversation.errors import ConversationError
-from warmloop.conversation.result import ToolCall
-from warmloop.conversation.state import State
 from warmloop.policies.unanswered import input_to_withdraw
 from warmloop.runtime.calls.gate import decided
 from warmloop.runtime.calls.scheduling import abandon_calls
@@ -48,7 +45,7 @@ def _resume(run: Run, given: Terms, approvals: Mapping[str, bool | str]) -> None
     state = run.state
     if state.prompt is None:
         raise ConversationError("the conversation is empty, so the run needs a prompt")
-    if unknown := approvals.keys() - {call.id for call in awaiting_approval(state)}:
+    if unknown := approvals.keys() - {call.id for call in run.conversation.pending}:
         raise ConversationError(f"no call awaits approval under the id {min(unknown)!r}")
     if state.terms.output and not given.output:
         if not (state.needs_reply or state.pending) and state.reply and state.reply.blocks:
@@ -60,8 +57,3 @@ def _resume(run: Run, given: Terms, approvals: Mapping[str, bool | str]) -> None
         run.record(Resume(terms))
     for call_id, verdict in approvals.items():
         run.record(decided(call_id, verdict))
-
-
-def awaiting_approval(state: State) -> tuple[ToolCall, ...]:
-    requests = (call.request for call in state.pending if not (call.decision or call.started))
-    return tuple(ToolCall(each.call_id, each.tool, deepcopy(each.arguments)) for each in requests if each)

@@ -4,21 +4,22 @@ It takes each next step from the log and keeps nothing else, so to resume a conv
 """
 
 from collections.abc import Mapping
+from copy import deepcopy
 from itertools import takewhile
 from typing import Any
 
 import anyio
 
-from warmloop.conversation.entries import Interruption, Note, Prompt, Reply, SideRequest
+from warmloop.conversation.entries import Interruption, Note, Prompt, Reply, SideRequest, Start
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.rendering import render
-from warmloop.conversation.result import Result, Status
+from warmloop.conversation.result import Result, Status, ToolCall
 from warmloop.policies.progress import EMPTY_REPLIES_TO_STOP, empty_replies, keeps_failing
 from warmloop.runtime import output
 from warmloop.runtime.cache.refresh import Refresher, refresher
 from warmloop.runtime.calls.scheduling import answer_calls
 from warmloop.runtime.context.compaction import compact_now
-from warmloop.runtime.intake import awaiting_approval, take_input
+from warmloop.runtime.intake import take_input
 from warmloop.runtime.run import Run
 from warmloop.runtime.spending import OverBudgetError
 from warmloop.runtime.turn import take_turn
@@ -39,6 +40,7 @@ async def drive(
 ) -> Result[Any]:
     if resumed_after is not None and not (isinstance(resumed_after, int | float) and resumed_after >= 0):
         raise ConfigError(f"resumed_after must be a number of seconds, zero or more, not {resumed_after!r}")
+    start = len(run.conversation.entries)
     try:
         await take_input(run, prompt, approvals)
         if resumed_after is not None:
@@ -49,7 +51,7 @@ async def drive(
             run.record(Interruption("cancelled"))
         raise
     await run.save()
-    return _result(run, status)
+    return _result(run, status, start)
 
 
 async def _within_limits(run: Run, elapsed: float) -> Status:
@@ -117,7 +119,7 @@ async def _after_empty_reply(run: Run) -> Status | None:
     return None
 
 
-def _result(run: Run, status: Status) -> Result[Any]:
+def _result(run: Run, status: Status, start: int) -> Result[Any]:
     last = next(entry for entry in reversed(run.conversation.entries) if isinstance(entry, Prompt | Reply))
     reply = last if isinstance(last, Reply) else None  # one from before the prompt is another run's
     text = reply.text if reply else ""
@@ -125,4 +127,7 @@ def _result(run: Run, status: Status) -> Result[Any]:
         text = (reply.message.get("stop_details") or {}).get("explanation") or ""
     value = run.output.value if run.output and status == "completed" else None
     total, cache = run.spending.total, tuple(run.spending.cache)
-    return Result(status, text, total.usage, total.cost, run.conversation, awaiting_approval(run.state), value, cache)
+    starts = (entry for entry in run.conversation.entries[start:] if isinstance(entry, Start))
+    calls = tuple(ToolCall(each.call_id, each.tool, deepcopy(each.arguments)) for each in starts)
+    pending = run.conversation.pending
+    return Result(status, text, total.usage, total.cost, run.conversation, pending, value, cache, calls)

@@ -113,7 +113,7 @@ def request_fields(run: Run) -> Json:
 
 
 def conversation_headers(run: Run) -> dict[str, str]:
-    return {AFFINITY_HEADER: quote(run.conversation.id), **headers(run, betas(run))}
+    return {AFFINITY_HEADER: quote(run.state.root or run.conversation.id), **headers(run, betas(run))}
 
 
 def one_off_request(run: Run, prompt: Json, beta_names: Sequence[str]) -> Request:

@@ -101,6 +101,14 @@ class FileStore:
         if (lines := conversation.entries_to_json(start)) or not saved:
             await anyio.to_thread.run_sync(self._write, start, lines, _Saved.of(conversation))
 
+    async def replace(self, conversation: Conversation) -> None:
+        """Put another conversation, such as a fork, in the place of the one that was loaded or saved."""
+        saved, self._saved = self._saved, None
+        try:
+            await self.save(conversation)
+        finally:
+            self._saved = self._saved or saved
+
     def _write(self, start: int, lines: list[str], goal: _Saved) -> None:
         with self._writing:  # the thread of a save that was cancelled may still be at work
             saved = self._saved

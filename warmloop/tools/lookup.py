@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from warmloop.conversation.blocks import CALL_TOOL_NAME, SEARCH_TOOL_NAME
-from warmloop.conversation.encoding import Json, from_model
+from warmloop.conversation.encoding import Json
 from warmloop.policies.compaction import within_budget
 from warmloop.policies.permissions import Permissions
 from warmloop.telemetry.logs import get_logger
@@ -168,16 +167,3 @@ def warn_of_idle_rules(catalog: Catalog, permissions: Permissions, connectors: I
         if not any(map(Permissions(denied=(rule,)).denies, catalog)):
             known = ", ".join(f"mcp__{server}" for server in servers[:_LISTED_SERVERS]) or "none"
             log.warning("The deny rule %r names no configured server. There are: %s.", rule, known)
-
-
-def unwrap(given: Json) -> tuple[str, Json] | None:
-    """The name and arguments inside a `call_tool`, with the unambiguous slips put right."""
-    arguments: Any = given.get("arguments", {key: value for key, value in given.items() if key != "name"})
-    if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):
-            arguments = from_model(arguments or "{}")
-    if "name" not in given and isinstance(arguments, dict) and arguments.keys() == {"name", "arguments"}:
-        given, arguments = arguments, arguments["arguments"]
-    if isinstance(given.get("name"), str) and isinstance(arguments, dict | None):
-        return given["name"], arguments or {}
-    return None

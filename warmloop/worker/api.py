@@ -14,7 +14,10 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from starlette.types import Scope
 
 from warmloop.conversation.encoding import to_bytes
-from warmloop.worker import conversations, detail, limits, shapes
+from warmloop.conversation.errors import ConversationError
+from warmloop.conversation.log import Conversation
+from warmloop.tools.threads import in_thread
+from warmloop.worker import conversations, detail, limits, origins, shapes
 from warmloop.worker.access import OPERATOR, Principal, RefusalError
 from warmloop.worker.database import Database, UnavailableError
 from warmloop.worker.runs import Runs, Submission, delete_conversation
@@ -65,15 +68,15 @@ def _problems(causes: dict[int, str]) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": shapes.Problem, "description": cause} for status, cause in causes.items()}
 
 
-_NAME = r"[A-Za-z0-9][A-Za-z0-9._:@+=-]{0,127}"
 Running = Annotated[Backend, Depends(_backend)]
 Caller = Annotated[Principal, Depends(_principal)]
-Name = Annotated[str, Path(alias="id", pattern=f"^{_NAME}$")]
+Name = Annotated[str, Path(alias="id", pattern=f"^{shapes.NAME}$")]
 
 _UNAVAILABLE = _problems({503: "The database or the worker is unavailable"})
 _MISSING = _problems({404: "It doesn't exist, or belongs to another principal"})
 _BAD_HEAD = _problems({414: "The query is too long", 431: "There are too many headers"})
 _BAD_BODY = _problems({400: "The body can't be read", 413: "The body is too large"})
+_TAKEN = _problems({409: "A conversation with this id exists"})
 health = APIRouter()
 guarded = APIRouter(
     route_class=_GuardedRoute,
@@ -169,7 +172,7 @@ async def decide_calls(run_id: Name, body: shapes.Approvals, backend: Running, c
 async def list_conversations(
     backend: Running,
     caller: Caller,
-    after: Annotated[str, Query(pattern=f"^({_NAME})?$", description="`next` of the page before")] = "",
+    after: Annotated[str, Query(pattern=f"^({shapes.NAME})?$", description="`next` of the page before")] = "",
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> shapes.ConversationPage:
     """The caller's conversations, in the order of their ids."""
@@ -181,6 +184,32 @@ async def get_conversation(name: Name, backend: Running, caller: Caller) -> Resp
     """A conversation's runs, and what was said in it."""
     conversation = await backend.database.read(conversations.find, caller, name)
     return StreamingResponse(detail.stream(backend.database, conversation), media_type="application/json")
+
+
+@guarded.put(
+    "/v1/conversations/{id}",
+    status_code=201,
+    responses=_BAD_BODY | _MISSING | _TAKEN | _problems({403: "The caller doesn't hold the worker's own token"}),
+)
+async def import_conversation(
+    name: Name, body: shapes.NewHistory, backend: Running, caller: Caller
+) -> shapes.ConversationSummary:
+    """Begin a conversation with a Messages API history."""
+    if caller != OPERATOR:
+        raise RefusalError(403, "a history holds results of tools, so only the application can import one")
+    try:
+        past = await in_thread(Conversation.from_messages, body.messages)
+    except ConversationError as error:
+        raise RefusalError(422, str(error)) from None
+    return await origins.add(backend.database, caller, name, past)
+
+
+@guarded.post("/v1/conversations/{id}/forks", status_code=201, responses=_BAD_BODY | _MISSING | _TAKEN)
+async def fork_conversation(
+    name: Name, body: shapes.NewFork, backend: Running, caller: Caller
+) -> shapes.ConversationSummary:
+    """Copy a conversation under a new id: all of it, or up to the prompt with the index `before`."""
+    return await origins.fork(backend.database, caller, name, body.id, body.before)
 
 
 @guarded.delete("/v1/conversations/{id}", status_code=204, responses=_MISSING)

@@ -5,15 +5,15 @@ from collections.abc import AsyncIterator, Callable
 import sqlalchemy as sa
 
 from warmloop.conversation.encoding import to_bytes
-from warmloop.conversation.entries import Prompt, Reply
 from warmloop.conversation.errors import ConversationError
+from warmloop.conversation.history import History, Message
 from warmloop.conversation.log import entry_from_json
 from warmloop.conversation.usage import Total
 from warmloop.worker import conversations
 from warmloop.worker.database import Database
 from warmloop.worker.pages import PAGE_CHARACTERS, PagedQuery
 from warmloop.worker.schema import Row, entries, runs
-from warmloop.worker.shapes import ConversationSummary, Message, as_json
+from warmloop.worker.shapes import ConversationSummary, as_json
 
 _RUNS = PagedQuery(
     sa.select(*(column for column in runs.c if column.name not in ("input", "ending"))).where(
@@ -22,15 +22,7 @@ _RUNS = PagedQuery(
     runs.c.position,
     runs.c.ending,
 )
-# An entry's type comes first in its line, so the results of tools needn't leave the database.
-_STARTS = ('{"type":"prompt"', '{"type":"reply",')
-_SAID = PagedQuery(
-    sa.select().where(
-        entries.c.conversation == sa.bindparam("id"), sa.func.substr(entries.c.entry, 1, len(_STARTS[0])).in_(_STARTS)
-    ),
-    entries.c.position,
-    entries.c.entry,
-)
+_LOG = PagedQuery(sa.select().where(entries.c.conversation == sa.bindparam("id")), entries.c.position, entries.c.entry)
 
 
 async def stream(database: Database, conversation: Row) -> AsyncIterator[bytes]:
@@ -49,33 +41,33 @@ async def stream(database: Database, conversation: Row) -> AsyncIterator[bytes]:
     async for piece in _items(database, _RUNS, conversation.id, run):
         yield piece
     yield f'],"usage":{as_json(total.usage)},"cost":{as_json(total.cost)},"messages":['.encode()
-    async for piece in _items(database, _SAID, conversation.id, _message):
+    history = History()
+    async for piece in _items(
+        database, _LOG, conversation.id, lambda _, line: _joined(history.add(entry_from_json(line))), history.end
+    ):
         yield piece
     yield b"]}"
 
 
-def _message(_: Row, line: str) -> bytes:
-    """What one side said. The system prompt and the application's background are not the client's to read."""
-    match entry_from_json(line):
-        case Prompt() as prompt:
-            return to_bytes(dict(Message(role="user", content=list(prompt.content))))
-        case Reply() as reply if said := [block for block in reply.blocks if block["type"] == "text"]:
-            return to_bytes(dict(Message(role="assistant", content=said)))
-    return b""
+def _joined(messages: list[Message]) -> bytes:
+    return b",".join(to_bytes(message.plain()) for message in messages)
 
 
 async def _items(
-    database: Database, query: PagedQuery, log_id: str, encode: Callable[[Row, str], bytes]
+    database: Database,
+    query: PagedQuery,
+    log_id: str,
+    encode: Callable[[Row, str], bytes],
+    rest: Callable[[], list[Message]] = list,
 ) -> AsyncIterator[bytes]:
-    """The inside of a JSON array. A row that is encoded as nothing is left out."""
+    """The inside of a JSON array. A row that is encoded as nothing is left out, and `rest` follows the last."""
 
     def read(connection: sa.Connection, after: int) -> tuple[bytes, int | None]:
         page = query.page(connection, {"id": log_id}, after)
         if not conversations.exists(connection, log_id):
             raise ConversationError("the conversation was deleted while it was being sent")
-        return b",".join(filter(None, (encode(*each) for each in page.rows))), page.rows[-1][
-            0
-        ].key if page.is_full else None
+        encoded = [*(encode(*each) for each in page.rows), b"" if page.is_full else _joined(rest())]
+        return b",".join(filter(None, encoded)), page.rows[-1][0].key if page.is_full else None
 
     after: int | None = -1
     separator = b""

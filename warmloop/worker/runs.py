@@ -20,6 +20,7 @@ from warmloop.conversation.usage import Usage
 from warmloop.worker import conversations as reading
 from warmloop.worker.access import Principal, RefusalError
 from warmloop.worker.engine import Engine
+from warmloop.worker.origins import log_id_for
 from warmloop.worker.schema import Now, Row, conversations, entries, events, runs
 from warmloop.worker.shapes import RunStatus, as_json
 
@@ -168,8 +169,7 @@ def _open_conversation(connection: sa.Connection, principal: Principal, name: st
     """Lock a conversation, which is created if need be."""
     named = {"owner": principal.owner, "name": name}
     while (found := connection.scalar(_LOCK_BY_NAME, named)) is None:
-        # Tools and gateways key things by this id, so two owners who choose one name must not share it.
-        log = Conversation(f"{name}~{uuid.uuid4().hex[:16]}")
+        log = Conversation(log_id_for(name))
         connection.execute(_ADD_CONVERSATION[connection.dialect.name], {**named, "id": log.id, "head": log.to_json()})
     return str(found)
 

@@ -1,6 +1,7 @@
 """A worker is an ASGI application, and runs conversations for as long as its `async with` block lasts."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
@@ -11,17 +12,20 @@ import anyio
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
-from warmloop.conversation.errors import ConfigError
+from warmloop.conversation.errors import ConfigError, ConversationError
+from warmloop.conversation.log import Conversation
 from warmloop.runtime.agent import Agent, RunOptions
 from warmloop.runtime.tasks import background_tasks
 from warmloop.telemetry.logs import get_logger
-from warmloop.worker import schema
-from warmloop.worker.access import BearerToken, Principal, ask_hook
+from warmloop.tools.threads import in_thread
+from warmloop.worker import origins, schema
+from warmloop.worker.access import BearerToken, Principal, RefusalError, ask_hook
 from warmloop.worker.api import Backend, create_app
 from warmloop.worker.attempt import Attempt, Workshop
 from warmloop.worker.database import DEFAULT_URL, Database, UnavailableError
 from warmloop.worker.engine import Engine
 from warmloop.worker.runs import Runs
+from warmloop.worker.shapes import NAME
 from warmloop.worker.threads import ThreadPools, share_one_heap
 from warmloop.worker.upkeep import Upkeep
 from warmloop.worker.watch import Watch
@@ -105,6 +109,18 @@ class Worker(anyio.AsyncContextManagerMixin):
             finally:
                 await self.drain()
                 self._app.state.backend = None
+
+    async def import_conversation(self, principal: Any, id: str, messages: Iterable[object]) -> None:  # noqa: A002
+        """Begin one of a principal's conversations with a Messages API history."""
+        if (backend := self._app.state.backend) is None:
+            raise ConfigError("the worker is not running; use it within `async with worker`")
+        if not re.fullmatch(NAME, id):
+            raise ConversationError(f"a conversation's id must match {NAME}")
+        past = await in_thread(Conversation.from_messages, messages)
+        try:
+            await origins.add(backend.database, Principal.of(principal), id, past)
+        except RefusalError as error:
+            raise ConversationError(error.detail) from None
 
     async def drain(self) -> None:
         """Take no more runs, give those under way `drain_seconds` to end, and queue the rest again for others.

@@ -5,7 +5,7 @@ from dataclasses import fields, is_dataclass, replace
 from datetime import datetime
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, StrictInt
 from pydantic.alias_generators import to_snake
 
 from warmloop.conversation.blocks import text_block
@@ -16,6 +16,7 @@ from warmloop.conversation.usage import Usage
 
 RunStatus: TypeAlias = Literal["queued", "running", "failed", "cancelled", Status]
 
+NAME = r"[A-Za-z0-9][A-Za-z0-9._:@+=-]{0,127}"
 MAX_RESULT_BYTES = 128 * 1024
 """Of a tool's result in an event. The log has all of it."""
 _TEXT_BLOCK_BYTES = len('{"type":"text","text":""},')
@@ -77,6 +78,25 @@ class NewMessage(_Input):
     content: Text | Annotated[list[Block], Field(min_length=1, fail_fast=True)]
 
 
+def _names_no_file(value: Any) -> Any:
+    """Files belong to the worker's API key, and so are not a client's to name."""
+    if isinstance(value, dict) and "file_id" in value:
+        raise ValueError("a history can't name a file by its id")
+    inner = [value.get("content"), value.get("source")] if isinstance(value, dict) else value
+    for each in inner if isinstance(inner, list) else ():
+        _names_no_file(each)
+    return value
+
+
+class NewHistory(_Input):
+    messages: Annotated[list[Json], Field(fail_fast=True), AfterValidator(_names_no_file)]
+
+
+class NewFork(_Input):
+    id: Annotated[str, Field(pattern=f"^{NAME}$")]
+    before: StrictInt | None = None
+
+
 class Approvals(_Input):
     approvals: Annotated[dict[str, StrictBool | str], Field(min_length=1, fail_fast=True)]
 
@@ -117,7 +137,7 @@ class ConversationPage(BaseModel):
 
 
 class Message(BaseModel):
-    role: Literal["user", "assistant"]
+    role: Literal["user", "assistant", "system"]
     content: list[Json]
 
 

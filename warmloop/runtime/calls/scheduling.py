@@ -6,6 +6,7 @@ from itertools import chain, groupby
 from typing import Literal, TypeAlias
 
 from warmloop.conversation.blocks import SERVER_SEARCH, is_from_container, query_of, text_block, text_of
+from warmloop.conversation.calls import UNKNOWN_OUTCOME, unwrap
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Answer
 from warmloop.conversation.result import ToolCall
@@ -30,7 +31,6 @@ _SEARCH, _CALL, _READ, _CODE = (
     each["name"] for each in (builtin.SEARCH_TOOLS, builtin.CALL_TOOL, builtin.READ_RESULT, builtin.RUN_CODE)
 )
 _OWN = (_SEARCH, _CALL, _READ, _CODE)
-_UNKNOWN_OUTCOME = "This call was interrupted, and its outcome is unknown. Check before you repeat it."
 _CUT_OFF = "This call was not run, because its input was cut off. Send it again, in smaller pieces if you can."
 
 
@@ -79,7 +79,7 @@ def abandon_calls(run: Run) -> None:
         call = ToolCall(logged.id, found.tool if (found := run.state.known.get(name)) else name, arguments)
         is_denied = logged.request and not (logged.decision and logged.decision.approved)
         why = "The user refused this call." if is_denied else "This call was not run, as the user spoke first."
-        outcome = Outcome(call, failure(_UNKNOWN_OUTCOME if logged.started else why), may_be_running=logged.started)
+        outcome = Outcome(call, failure(UNKNOWN_OUTCOME if logged.started else why), may_be_running=logged.started)
         gate.decline(run, outcome, _answer(run, _Job(logged, call, None), outcome))
 
 
@@ -99,7 +99,7 @@ async def _resolve(run: Run, logged: Call) -> _Job:
         arguments = _builtin(name).mend(arguments)
     denial = None
     if logged.started and not (tool and (tool.idempotent or (tool.read_only and not tool.third_party))):
-        denial = _UNKNOWN_OUTCOME
+        denial = UNKNOWN_OUTCOME
     elif logged.is_void:
         denial = "This call was not run, because the model that made it was replaced."
     elif not logged.is_whole:
@@ -122,12 +122,12 @@ def _unwrap(block: Json) -> tuple[str, Json]:
     if name.startswith(SERVER_SEARCH) and name in builtin.RESERVED_NAMES:
         # A gateway has turned the API's search into an ordinary tool.
         return _SEARCH, {"query": query_of(given), "regex": "pattern" in given}
-    return (lookup.unwrap(given) if name == _CALL else None) or (name, given)
+    return (unwrap(given) if name == _CALL else None) or (name, given)
 
 
 async def _admit(run: Run, job: _Job, may_race: bool) -> _Verdict | Waiting:
     if job.denial:
-        return Outcome(job.call, failure(job.denial), may_be_running=job.denial == _UNKNOWN_OUTCOME)
+        return Outcome(job.call, failure(job.denial), may_be_running=job.denial == UNKNOWN_OUTCOME)
     if may_race and not job.is_read_only:
         return Outcome(job.call, failure(gate.MAY_RACE))
     if job.tool:

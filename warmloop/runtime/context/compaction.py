@@ -49,7 +49,8 @@ async def compact_if_due(run: Run) -> None:
     if fixed_tokens(state) > model.window:
         return  # no summary could make room, so the history is not to blame
     try:
-        await summarise(run, index)
+        is_unsent = bool(state.reply and state.reply.is_imported)
+        await summarise(run, index, overflowed=is_unsent and total > model.window)
     except RequestError as error:
         log.warning("A summary failed, and the history stays as it is.", status=error.status)
         run.next_summary_turn = 2 * run.spending.turns + 2  # an error costs no money, but its retries take time

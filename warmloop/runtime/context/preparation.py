@@ -30,6 +30,8 @@ async def prepare(run: Run, wanted: Delivery, *, is_retry: bool = False) -> Prep
         if why := catalog.why_too_large(session.endpoint.body_limit, rejected_bytes):
             lost[Feature.SERVER_SEARCH], catalog = why, None
     await update_prefix(run, wanted, lost)
+    if state.reply and not state.options:  # an imported history may need a summary before its first turn
+        await update_options(run, lost)
     if state.options and not is_retry:
         await compact_if_due(run)
     await load_missing(run)

@@ -93,21 +93,26 @@ def misses_by_cause(diagnoses: Iterable[CacheDiagnosis]) -> list[Misses]:
 def read_ledger(conversation: Conversation) -> Ledger:
     ledger, state = Ledger(), State()
     for position, entry in enumerate(conversation.entries):
-        if isinstance(entry, Reply | SideRequest):
-            _add_request(ledger, entry, state)
-        upcoming = len(ledger.requests) + 1
-        for search in searches_in(entry, state):
-            ledger.searches.append((position, search))
-            ledger.moments.append(Moment(upcoming - search.is_server, "discovery", _describe(search)))
-        ledger.moments += _moments(entry, upcoming)
-        if isinstance(entry, Start | ApprovalRequest):
-            ledger.called[entry.tool] = position
+        if position >= conversation.state.inherited:  # a parent's requests are in the parent's report
+            _add_entry(ledger, position, entry, state)
         state.apply(position, entry)
         if isinstance(entry, Prefix | Reply | Answer | Preload):
             shown = state.loaded.values() if isinstance(entry, Prefix) else entry.found
             ledger.sizes |= {each.tool: estimate_tokens(each.definition) for each in shown}
     ledger.moments = sorted((_past_probes(ledger, each) for each in ledger.moments), key=lambda each: each.request)
     return ledger
+
+
+def _add_entry(ledger: Ledger, position: int, entry: Entry, state: State) -> None:
+    if isinstance(entry, Reply | SideRequest):
+        _add_request(ledger, entry, state)
+    upcoming = len(ledger.requests) + 1
+    for search in searches_in(entry, state):
+        ledger.searches.append((position, search))
+        ledger.moments.append(Moment(upcoming - search.is_server, "discovery", _describe(search)))
+    ledger.moments += _moments(entry, upcoming)
+    if isinstance(entry, Start | ApprovalRequest):
+        ledger.called[entry.tool] = position
 
 
 def _past_probes(ledger: Ledger, moment: Moment) -> Moment:

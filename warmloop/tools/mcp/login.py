@@ -25,9 +25,9 @@ from mcp.client.oauth import (
     authorize_in_browser,
     client_credentials,
 )
-from platformdirs import user_data_path
 
 from warmloop.conversation.errors import ConfigError
+from warmloop.tools.cache import data_dir
 from warmloop.tools.mcp.server import McpServer, Memory
 
 _USER = "local"
@@ -35,8 +35,7 @@ _USER = "local"
 
 def logins_dir() -> Path:
     """Where tokens are kept. That is not the cache directory, which may be deleted or shared."""
-    chosen = os.environ.get("WARMLOOP_DATA_DIR")
-    return (Path(chosen).expanduser() if chosen else user_data_path("warmloop", appauthor=False)) / "logins"
+    return data_dir() / "logins"
 
 
 def auth_for(server: McpServer, memory: Memory) -> httpx2.Auth | None:

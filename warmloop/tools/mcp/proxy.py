@@ -16,6 +16,7 @@ from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, Too
 from mcp_types.methods import validate_server_result
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
+from warmloop.conversation.calls import unwrap
 from warmloop.conversation.encoding import Json, plain_copy, to_text
 from warmloop.policies.permissions import Permissions
 from warmloop.telemetry.logs import get_logger
@@ -71,7 +72,7 @@ class Proxy:
     ) -> types.CallToolResult:
         found: list[Tool] = []
         try:
-            call = lookup.unwrap(params.arguments or {}) if params.name == CALL else (params.name, params.arguments)
+            call = unwrap(params.arguments or {}) if params.name == CALL else (params.name, params.arguments)
             if call is None:
                 raise ToolError(lookup.HOW_TO_CALL)
             if call[0] == FIND:

@@ -1,0 +1,37 @@
+"""Calls as the application knows them: under a tool's real name, whatever the model wrote to make them."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from warmloop.conversation.blocks import CALL_TOOL_NAME, SEARCH_TOOL_NAME, SERVER_SEARCH
+from warmloop.conversation.encoding import Json, from_model
+
+UNKNOWN_OUTCOME = "This call was interrupted, and its outcome is unknown. Check before you repeat it."
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call under the tool's real name, however the model made it."""
+
+    id: str
+    tool: str
+    arguments: Json
+
+
+def is_internal(name: str) -> bool:
+    """Whether a tool only serves the runtime's way of showing schemas and results, and so means nothing to users."""
+    return name in (SEARCH_TOOL_NAME, CALL_TOOL_NAME, "read_result", "search_history") or name.startswith(SERVER_SEARCH)
+
+
+def unwrap(given: Json) -> tuple[str, Json] | None:
+    """The name and arguments inside a `call_tool`, with the unambiguous slips put right."""
+    arguments: Any = given.get("arguments", {key: value for key, value in given.items() if key != "name"})
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = from_model(arguments or "{}")
+    if "name" not in given and isinstance(arguments, dict) and arguments.keys() == {"name", "arguments"}:
+        given, arguments = arguments, arguments["arguments"]
+    if isinstance(given.get("name"), str) and isinstance(arguments, dict | None):
+        return given["name"], arguments or {}
+    return None
