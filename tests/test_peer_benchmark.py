@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from warmloop import Tool
-from warmloop.testing import Call, Fault, Search
+from warmloop.testing import Call, Fault, Say, Search
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 
@@ -33,17 +33,34 @@ def model_that_needs(*steps):
     return model
 
 
-def turn(*shown, **result):
-    return SimpleNamespace(shown=shown, results=[SimpleNamespace(**result)] if result else [])
+def turn(*shown, takes=("query", "limit"), **result):
+    body = {"tools": [{"name": "search_tools", "input_schema": {"properties": takes}}]}
+    return SimpleNamespace(shown=shown, body=body, results=[SimpleNamespace(found=(), **result)] if result else [])
 
 
-def test_a_search_that_misses_costs_a_search_by_name_and_then_the_task():
+@pytest.mark.parametrize(
+    ("takes", "wider"),
+    [
+        (("query", "limit"), [Search("give money back", limit=20), Search("give money back", limit=100)]),
+        (("query",), [Search("give"), Search("money back")]),
+    ],
+)
+def test_a_search_that_misses_is_widened_twice_and_then_the_model_gives_up(takes, wider):
     model = model_that_needs(REFUND, replace(REFUND, arguments={"order": 2}))
 
-    assert model(turn()).parts == (Search("give money back"),)
-    assert model(turn("another")).parts == (Search("refund"),)
-    with pytest.raises(LookupError, match="refund"):
-        model(turn("another"))
+    searches = [model(turn("another", takes=takes)).parts for _ in range(3)]
+    assert searches == [(each,) for each in (Search("give money back"), *wider)]
+    assert model(turn("another", takes=takes)) == Say("I found no tool for that.")
+
+
+@pytest.mark.parametrize(
+    ("text", "then"),
+    [("shop: pay, refund", Search("shop/refund")), ("bank: refund\nshop: refund_all", Search("give", limit=20))],
+)
+def test_the_model_asks_only_for_a_name_that_it_was_shown(text, then):
+    model = model_that_needs(Step("mcp__shop__refund", {}, "give", 10, "shop/refund"))
+    model(turn())
+    assert model(turn(name="search_tools", text=text, is_error=False)).parts == (then,)
 
 
 def test_a_tool_in_langchains_layout_is_dispatched_until_a_summary_takes_it():
@@ -77,11 +94,14 @@ def test_every_system_gets_schemas_that_the_api_takes_and_calls_that_fit_them():
     good, odd = (row["input_schema"] for row in made.tools)
     assert (good, odd["type"]) == (published, "object")
     [[exchange]] = made.tasks
-    assert exchange.steps == [Step("mcp__s__good", {"id": 1}, "do it", 200), Step("mcp__s__odd", {}, "do it", 200)]
+    assert exchange.steps == [
+        Step("mcp__s__good", {"id": 1}, "do it", 200, "s/good"),
+        Step("mcp__s__odd", {}, "do it", 200, "s/odd"),
+    ]
 
 
 def test_the_floor_never_searches_and_each_search_costs_one_model_call(workload):
-    floor, ours = bills.measure(FLOOR, workload), bills.measure(WARMLOOP, workload)
+    floor, ours = bills.measure(FLOOR, workload), bills.measure(WARMLOOP, workload, is_told=False)
 
     assert (floor.finished, ours.finished, floor.searches) == (3, 3, 0)
     assert floor.samples == sum(len(exchange.rounds) + 1 for [exchange] in workload.tasks)

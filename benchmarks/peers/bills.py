@@ -3,9 +3,9 @@
 import json
 import random
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from long_conversation import PATTERNS
 
@@ -36,6 +36,11 @@ class Outcome:
     samples: int
     searches: int
     summaries: int
+    by_task: Mapping[int, float] = field(repr=False)
+    """The bill for each task that was finished, by its number."""
+
+    def above(self, floor: "Outcome", tasks: Iterable[int]) -> float:
+        return sum(self.by_task[number] - floor.by_task[number] for number in tasks)
 
     @property
     def cost(self) -> str:
@@ -45,41 +50,57 @@ class Outcome:
         return f"${self.bill:.2f}"
 
 
-def measure(system: System, workload: Workload, pauses: Sequence[float] = (), faults: Sequence[Fault] = ()) -> Outcome:
-    with start(system, workload, faults) as trial:
-        errors = [error for task in workload.tasks if (error := trial.play(task, pauses).error)]
+def measure(
+    system: System,
+    workload: Workload,
+    pauses: Sequence[float] = (),
+    faults: Sequence[Fault] = (),
+    *,
+    is_told: bool = True,
+) -> Outcome:
+    errors, by_task = [], {}
+    with start(system, workload, faults, is_told=is_told) as trial:
+        for number, task in enumerate(workload.tasks):
+            before = trial.api.cost
+            if error := trial.play(task, pauses).error:
+                errors.append(error)
+            else:
+                by_task[number] = trial.api.cost - before
     if errors:
         print(f"{system.title} failed {len(errors)}, the first with {json.dumps(errors[0][:300])}", file=sys.stderr)
     api, model, tasks = trial.api, trial.model, len(workload.tasks)
     outcome = Outcome(
-        tasks, tasks - len(errors), api.cost, len(api.requests), model.samples, model.searches, model.summaries
+        tasks, len(by_task), api.cost, len(api.requests), model.samples, model.searches, model.summaries, by_task
     )
     print(f"  {outcome}", file=sys.stderr)
     return outcome
 
 
-def _share_of_best(results: Iterable[tuple[System, Outcome]], floor: float = 0) -> str:
+def _share_of_best(results: Iterable[tuple[System, Outcome]]) -> str:
     """warmloop's bill as a share of the lowest of the peers, among the systems that finished every task."""
-    finished = [(system, outcome.bill - floor) for system, outcome in results if outcome.finished == outcome.tasks]
+    finished = [(system, outcome.bill) for system, outcome in results if outcome.finished == outcome.tasks]
     ours = [bill for system, bill in finished if system.is_ours]
     peers = [bill for system, bill in finished if system.is_peer]
     return f"{ours[0] / min(peers):.2f}" if ours and peers else ""
 
 
 def separate_tasks(pool: Executor, systems: Sequence[System], workloads: Sequence[Workload]) -> Iterator[str]:
+    """A failed task is cheap, so warmloop is compared with each peer on the tasks that both finished."""
     systems = [*systems, FLOOR]
-    started = [[pool.submit(measure, system, workload) for system in systems] for workload in workloads]
+    started = [[pool.submit(measure, system, each, is_told=False) for system in systems] for each in workloads]
     for workload, futures in zip(workloads, started, strict=True):
         outcomes = [future.result() for future in futures]
-        rows = []
+        first, floor, rows = outcomes[0], outcomes[-1], []
         for system, each in zip(systems, outcomes, strict=True):
-            above = f"${each.bill - outcomes[-1].bill:.3f}" if each.finished == each.tasks else ""
-            rows.append([system.title, each.cost, above, each.samples, each.requests, each.searches])
-        if share := _share_of_best(zip(systems, outcomes, strict=True), outcomes[-1].bill):
-            rows.append(["warmloop / best peer", "", share, "", "", ""])
+            both, share = first.by_task.keys() & each.by_task.keys(), ""
+            if systems[0].is_ours and system.is_peer and both:
+                share = f"{first.above(floor, both) / each.above(floor, both):.2f}"
+            bills = f"${each.bill:.2f}", f"${each.above(floor, each.by_task):.3f}", share
+            rows.append([system.title, each.finished, *bills, each.samples, each.requests, each.searches])
         calls = sum(len(exchange.steps) for task in workload.tasks for exchange in task)
         caption = f"{workload.title}: {len(workload.tasks)} tasks, {calls} calls, {len(workload.tools):,} tools:"
-        yield table(caption, ["", "Bill", "Above the floor", "Model calls", "Requests", "Searches"], rows)
+        bill_columns = ["Bill", "Above the floor", "warmloop / this"]
+        yield table(caption, ["", "Finished", *bill_columns, "Model calls", "Requests", "Searches"], rows)
 
 
 def long_conversation(pool: Executor, systems: Sequence[System], workload: Workload, seed: int) -> str:

@@ -91,8 +91,8 @@ class Trial:
 
 
 @contextmanager
-def start(system: System, workload: Workload, faults: Iterable[Fault] = ()) -> Iterator[Trial]:
-    model = ScriptedModel()
+def start(system: System, workload: Workload, faults: Iterable[Fault] = (), *, is_told: bool = True) -> Iterator[Trial]:
+    model = ScriptedModel(is_told=is_told)
     with TemporaryDirectory() as home, PacedEmulator(model, summary=model.forget, faults=faults) as api:
         catalog = Path(home, "tools.jsonl")
         catalog.write_text("".join(f"{json.dumps(row)}\n" for row in workload.tools))

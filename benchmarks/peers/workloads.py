@@ -33,6 +33,8 @@ class Step:
     arguments: Json
     query: str
     result_chars: int
+    short_name: str = ""
+    """As `server/name`."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ def recorded(title: str, catalog: Iterable[Tool], traces: Iterable[Json]) -> Wor
     def as_step(step: Json) -> Step:
         name = tools[step["tool"]].wire_name
         query = " ".join(step["intent"].split())[:LONGEST_QUERY] or name
-        return Step(name, step["arguments"], query, step.get("result_chars", UNRECORDED_CHARS))
+        return Step(name, step["arguments"], query, step.get("result_chars", UNRECORDED_CHARS), step["tool"])
 
     def exchanges(trace: Json) -> Iterator[Exchange]:
         numbered = [{"turn": index} | step for index, step in enumerate(trace["steps"]) if fits(step)]

@@ -107,7 +107,9 @@ def test_eval_scores_queries_and_lists_the_misses(tools, file):
     assert [report[key] for key in ("queries", "recall", "top_1", "recall_shown")] == [2, 75, 100, 75]
     miss = {"query": "old messages", "missed": ["mcp__shop__refund_order"], "found": ["mcp__chat__find"]}
     assert report["misses"] == [miss]
-    assert "75.0%" in tools(*arguments)
+    assert (report["recall_named"], report["tokens"] > 0) == (75, True)
+    assert "75.0%" in (printed := tools(*arguments))
+    assert "Try --semantic" in printed
 
 
 @pytest.mark.parametrize(

@@ -54,11 +54,9 @@ class Source:
 
 
 def open_source(flags: SourceFlags, *, semantic: bool = False) -> Source:
-    from warmloop.tools.catalog import Catalog
-
     catalog, permissions = _configured(flags)
     if semantic:
-        catalog = Catalog([*catalog, *catalog.servers], semantic=True, descriptions=catalog.directory)
+        catalog = catalog.with_embeddings()
     catalog, permissions = catalog.fork(), replace(permissions, denied=permissions.denied + read_rules(flags.deny))
     with console(stderr=True).status("Listing the servers' tools"):
         return Source(catalog, permissions, anyio.run(list_tools, catalog, permissions))

@@ -23,7 +23,7 @@ Reference: TypeAlias = Annotated[str | None, Parameter(metavar="MODULE:NAME")]
 Files: TypeAlias = Annotated[tuple[Path, ...], Parameter(metavar="FILE", show_default=False)]
 Rules: TypeAlias = Annotated[tuple[str, ...], Parameter(metavar="RULE", show_default=False)]
 
-_NOT_SETTINGS = ("agent", "mcp_config", "allow", "deny")
+_NOT_SETTINGS = ("agent", "mcp_config", "allow", "deny", "semantic")
 
 
 @Parameter(name="*")
@@ -45,6 +45,8 @@ class AgentFlags:
     """The system prompt."""
     delivery: Literal["auto", "reference", "dispatch", "eager", "server_bm25", "server_regex"] | None = None
     """How a found tool's schema reaches the model."""
+    semantic: bool | None = None
+    """Search by meaning too, which finds more of the right tools. Needs the semantic extra."""
     effort: str | None = None
     """How hard the model works, such as low or high."""
     code: bool | None = None
@@ -120,9 +122,12 @@ def _extend(agent: Agent[Any], flags: AgentFlags, settings: dict[str, Any]) -> A
     servers = [server for path in flags.mcp_config for server in mcp_servers(path)]
     if servers and isinstance(agent.tools, Catalog):
         raise ConfigError(f"{flags.agent} has a Catalog of its own, so --mcp-config can't add to it; add them there")
+    catalog = agent.catalog
+    if servers:
+        catalog = Catalog([*catalog, *catalog.servers, *servers], semantic=agent.semantic)
     return replace(
         agent,
-        tools=Catalog([*agent.catalog, *agent.catalog.servers, *servers]) if servers else agent.catalog,
+        tools=catalog.with_embeddings() if flags.semantic else catalog,
         allowed_tools=(*agent.permissions.allowed, *flags.allow),
         denied_tools=(*agent.permissions.denied, *flags.deny),
         **settings,

@@ -152,15 +152,17 @@ def eval_(
     if json:
         _print_json(source, {"queries": len(trials), "limit": limit, **asdict(scores), "misses": misses})
         return source.exit
-    figures = (f"{scores.recall:.1f}%", f"{scores.top_1:.1f}%", f"{scores.recall_shown:.1f}%")
-    headings = [">Queries", f">Recall@{limit}", ">Top-1", ">Recall of what is shown", ">Schemas shown"]
-    _print_table(headings, [(len(trials), *figures, f"{scores.schemas_shown:.1f}")])
+    recalls = (scores.recall, scores.top_1, scores.recall_shown, scores.recall_named)
+    headings = [">Queries", f">Recall@{limit}", ">Top-1", ">Schema shown", ">Shown or named", ">Tokens"]
+    _print_table(headings, [(len(trials), *(f"{each:.1f}%" for each in recalls), round(scores.tokens))])
     for miss in misses[:_MISSES_SHOWN]:
         print(f"\n{one_line(miss['query'], 120)}")
         for kind in ("missed", "found"):
             print(f"  {kind}: {one_line(', '.join(miss[kind])) or 'nothing'}")
     if misses[_MISSES_SHOWN:]:
         print(f"\n--json lists all {len(misses):,} queries that missed a tool.")
+    if misses and not catalog.is_semantic:
+        print("\nTry --semantic: embeddings find tools that a query describes in other words.")
     return source.exit
 
 

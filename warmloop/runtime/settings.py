@@ -24,6 +24,7 @@ from warmloop.tools.connector import Connector
 from warmloop.tools.mcp.question import Question
 from warmloop.tools.sandbox import CodeLimits
 from warmloop.tools.sdk import ApiTool, SdkTool
+from warmloop.tools.search import Embedder
 from warmloop.tools.tool import Content, ContextT, Tool, ToolServer
 
 T = TypeVar("T")
@@ -39,6 +40,8 @@ class Settings(Memoizing, Generic[ContextT]):
     name: str = "agent"
     """What traces and metrics call the agent."""
     tools: Iterable[Tool | ToolServer | SdkTool] | Catalog = ()
+    semantic: bool | Embedder = False
+    """Search by meaning too: `True` for a small local model, or your own embedder."""
     client: Client | None = None
     """Any async client of the `anthropic` package. By default, one configured by the environment."""
 
@@ -124,6 +127,8 @@ class Settings(Memoizing, Generic[ContextT]):
             raise ConfigError(f"extra_body can't set {taken[0]!r}, which is rendered from the conversation")
 
     def _check_tools(self) -> None:
+        if self.semantic and not self.catalog.is_semantic:
+            raise ConfigError("a Catalog chooses its own ranking, so give `semantic` to it, not to the agent")
         if taken := [name for name in RESERVED_NAMES if self.catalog.get(name)]:
             raise ConfigError(f"the tool name {taken[0]!r} is one of warmloop's own; rename the tool")
         if taken := [name for name in RESERVED_NAMES if name in self.denied_tools]:
@@ -153,7 +158,7 @@ class Settings(Memoizing, Generic[ContextT]):
     @cached_property
     def catalog(self) -> Catalog:
         """The tools as configured. Those of MCP servers exist only while the agent is open."""
-        return self.tools if isinstance(self.tools, Catalog) else Catalog(self.tools)
+        return self.tools if isinstance(self.tools, Catalog) else Catalog(self.tools, semantic=self.semantic)
 
     @cached_property
     def all_api_tools(self) -> list[Json]:

@@ -19,6 +19,7 @@ from warmloop.telemetry.logs import get_logger
 from warmloop.tools.sdk import SdkTool, from_sdk
 from warmloop.tools.search import Embedder, Hit, Ranker
 from warmloop.tools.search.embeddings import Embeddings
+from warmloop.tools.search.hits import Ranking
 from warmloop.tools.search.minilm import MiniLM
 from warmloop.tools.tool import Tool, ToolServer
 
@@ -119,8 +120,23 @@ class Catalog(Memoizing):
         check_types(Catalog.rank, query=query, limit=limit, server=server, regex=regex, where=where)
         if limit < 1:
             raise ValueError(f"limit must be at least 1, not {limit}")
+        return self.shortlist(query, limit, 0, server=server, regex=regex, where=where).hits
+
+    def shortlist(
+        self,
+        query: str,
+        limit: int,
+        more: int,
+        *,
+        server: str | None,
+        regex: bool,
+        where: Callable[[Tool], bool] | None,
+    ) -> Ranking:
+        """Rank for a model's search: the hits, and `more` candidates past `limit`."""
         index = self._index()
-        return index.rank(query, limit, server, regex, where) if index else []
+        if more and self._embeddings:
+            self._embeddings.wait_briefly()
+        return index.rank(query, limit, more, server, regex, where) if index else Ranking([], [])
 
     def replace(self, server: str, tools: Sequence[Tool], instructions: str | None = None) -> None:
         """Make `tools` the current tools of an MCP server. They are indexed when next needed."""
@@ -150,6 +166,16 @@ class Catalog(Memoizing):
         fork._changing = threading.Lock()
         fork.version = 0
         return fork
+
+    @property
+    def is_semantic(self) -> bool:
+        return self._embeddings is not None
+
+    def with_embeddings(self) -> Catalog:
+        """Return this catalog if it has embeddings, or else one like it that has the built-in model's."""
+        if self.is_semantic:
+            return self
+        return Catalog([*self, *self.servers], semantic=True, ranker=self._ranker, descriptions=self.directory)
 
     def wait(self) -> None:
         """Block until the current tools are indexed, embeddings included.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
 from warmloop.conversation.blocks import CALL_TOOL_NAME, SEARCH_TOOL_NAME
@@ -12,7 +12,7 @@ from warmloop.policies.compaction import within_budget
 from warmloop.policies.permissions import Permissions
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.catalog import Catalog
-from warmloop.tools.search.hits import worth_naming, worth_showing
+from warmloop.tools.search.hits import RUNNERS_UP, worth_naming, worth_showing
 from warmloop.tools.tool import Tool
 
 log = get_logger(__name__)
@@ -20,17 +20,20 @@ log = get_logger(__name__)
 MOST_TOOLS = 25
 _HITS = 5
 _MOST_NEEDS = 10
+_MOST_NAMES = 50
+_HIGHEST_LIMIT = 100
 _MOST_TOKENS = 25_000
 _INSTRUCTION_CHARS = 2_000
 _LISTED_SERVERS = 60
 _DESCRIPTION_CHARS = 120
+_PLAIN_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 _SEPARATORS = re.compile(r"[\W_]+")
 
 SEARCH_TOOLS: Json = {
     "name": SEARCH_TOOL_NAME,
     "description": (
-        "Find and load tools. Say what you need to do in a few words, or give exact tool names. "
-        "For several needs, put each on its own line."
+        "Find and load tools. Give each step of your task its own line, saying in a few words what the tool must do. "
+        "Or give exact tool names."
     ),
     "input_schema": {
         "type": "object",
@@ -38,7 +41,7 @@ SEARCH_TOOLS: Json = {
             "query": {"type": "string"},
             "server": {"type": "string", "description": "Search this server only"},
             "regex": {"type": "boolean", "description": "The query is a regular expression"},
-            "limit": {"type": "integer", "description": "Load this many, if the first few missed"},
+            "limit": {"type": "integer", "description": "Get this many, if the first few missed"},
         },
         "required": ["query"],
     },
@@ -64,6 +67,7 @@ class Found(NamedTuple):
     scores: dict[Tool, float]
     """The tools to show, best first."""
     runners_up: list[Tool]
+    """The tools to name, best first."""
     missed: list[str]
     """The needs that no tool serves."""
 
@@ -77,19 +81,21 @@ def find(catalog: Catalog, permissions: Permissions, arguments: Json, is_usable:
     def is_available(tool: Tool) -> bool:
         return not permissions.denies(tool) and bool(is_usable(tool))
 
-    most = min(max(int(limit or _HITS), 1), MOST_TOOLS)
-    rank = partial(catalog.rank, limit=most, server=server, regex=regex, where=is_available)
+    most = min(max(int(limit or _HITS), 1), _HIGHEST_LIMIT)
+    shortlist = partial(catalog.shortlist, server=server, regex=regex, where=is_available)
     tools: dict[Tool, float] = {}
-    runners_up: list[Tool] = []
-    missed = []
+    candidates, missed = [], []
     for need in [line for line in arguments["query"].splitlines() if line.strip()][:_MOST_NEEDS] or [""]:
-        ranked = rank(need)
-        hits = [hit for hit in ranked if not hit.weak] if limit or regex else worth_showing(ranked)
+        ranking = shortlist(need, most, RUNNERS_UP)
+        hits = [hit for hit in ranking.hits if not hit.weak] if limit or regex else worth_showing(ranking.hits)
         tools |= {hit.tool: hit.score for hit in hits if hit.tool not in tools}
-        runners_up += (hit.tool for hit in worth_naming(ranked))
+        candidates.append(
+            [*(hit.tool for hit in ranking.hits), *ranking.runners_up] if limit else worth_naming(ranking)
+        )
         missed += [] if hits else [need[:200]]
-    tools = dict(islice(tools.items(), MOST_TOOLS))
-    return Found(tools, [tool for tool in dict.fromkeys(runners_up) if tool not in tools], missed)
+    shown = dict(islice(tools.items(), MOST_TOOLS))
+    by_rank = dict.fromkeys(chain(tools, *zip_longest(*candidates)))  # so that each need gets its share
+    return Found(shown, [tool for tool in by_rank if tool and tool not in shown][: _MOST_NAMES + most], missed)
 
 
 def affordable(sizes: Sequence[int]) -> list[int]:
@@ -97,8 +103,21 @@ def affordable(sizes: Sequence[int]) -> list[int]:
     return within_budget(sizes, max([_MOST_TOKENS, *sizes[:1]]))
 
 
-def not_loaded(names: Iterable[str]) -> str:
-    return f"These match too; search for one by name to load it: {', '.join(names)}"
+def split_by_size(hits: Iterable[Tool], runners_up: Iterable[Tool]) -> tuple[list[Tool], list[Tool]]:
+    """Return the tools whose schemas are sent to a model that has none yet, and those that are only named."""
+    hits = list(hits)
+    shown = [hits[index] for index in affordable([tool.wire.tokens for tool in hits])]
+    return shown, [tool for tool in (*hits, *runners_up) if tool not in shown]
+
+
+def not_loaded(tools: Iterable[Tool]) -> str:
+    """Name these tools, grouped by server. One whose own name could pass for other text goes by its wire name."""
+    groups: dict[str | None, list[str]] = {}
+    for tool in tools:
+        is_plain = tool.server and _PLAIN_NAME.fullmatch(tool.server) and _PLAIN_NAME.fullmatch(tool.name)
+        groups.setdefault(tool.server if is_plain else None, []).append(tool.name if is_plain else tool.wire_name)
+    lines = (f"{server}: {', '.join(names)}" if server else ", ".join(names) for server, names in groups.items())
+    return "\n".join([f"Others; to load one, search for {'server/name' if any(groups) else 'its name'}:", *lines])
 
 
 def nothing_for(catalog: Catalog, permissions: Permissions, needs: Iterable[str], down: Mapping[str, str]) -> str:

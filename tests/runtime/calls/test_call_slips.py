@@ -25,7 +25,7 @@ async def test_the_runtimes_own_tools_are_mended_too(api, make_agent, shop, resu
     api.script = [Call("search_tools", {"query": "order", "limit": "2", "server": None}), Say("Done")]
     await make_agent(tools=shop.tools).run("Go")
     [(text, is_error)] = results()
-    assert (len(text.splitlines()), is_error) == (2, False)
+    assert (len(text.partition("\nnote_")[0].splitlines()), is_error) == (2, False)
 
 
 @pytest.mark.parametrize(

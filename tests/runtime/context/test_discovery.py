@@ -132,4 +132,18 @@ async def test_a_runner_up_with_a_long_schema_is_only_named(api, make_agent, sho
     seen = await events_of(make_agent(tools=tools, delivery=delivery), "Go")
     first, second = (event.loaded for event in seen if isinstance(event, events.ToolsFound))
     assert ("refund_order" in first, "refund_order_line" in first, second) == (True, False, ("refund_order_line",))
-    assert "search for one by name to load it: refund_order_line" in json.dumps(api.requests[-1].body)
+    assert "search for its name:\\nrefund_order_line" in json.dumps(api.requests[-1].body)
+
+
+@local
+async def test_a_tool_that_was_only_named_is_loaded_by_its_name(api, make_agent, shop, turns, delivery):
+    cars = [shop.tool(name, server="car") for name in ("start_engine", "press_brake", "open_boot")]
+    tools = [*cars, shop.tool("press_brake", server="bike"), *shop.tools]
+    api.script = [Search("start the engine"), Search("car/press_brake"), Call("mcp__car__press_brake"), Say("Done")]
+    await make_agent(tools=tools, delivery=delivery, denied_tools="mcp__car__open_boot").run("Go")
+
+    _, named, loaded, _ = (json.dumps(request.body) for request in turns())
+    assert ("car: press_brake" in named, "mcp__car__press_brake" in named) == (True, False)
+    assert ("open_boot" in loaded, "mcp__bike__press_brake" in loaded, loaded.count("Others;")) == (False, False, 1)
+    for message in turns()[-1].body["messages"][2::2]:
+        assert {block["type"] for block in message["content"]} == {"tool_result"}

@@ -67,7 +67,9 @@ async def test_two_fixed_tools_find_and_call_all_the_others(rough, config, event
         assert [tool.name for tool in before] == ["find_tools", "call_tool"]
         assert "- farm" in before[0].description
 
-        said, schema, _ = (await find(client, "count sheep")).splitlines()
+        said, schema, _, _, *others = (await find(client, "count sheep")).splitlines()
+        assert others == ["farm: reply"]  # neither the denied tool nor the broken one
+        assert '"name":"mcp__farm__reply"' in await find(client, "farm/reply")
         assert said.endswith("Shut the gate.")
         assert json.loads(schema)["input_schema"]["required"] == ["since_lt"]
         assert (await find(client, "count sheep")).splitlines()[0] == schema
@@ -124,7 +126,7 @@ async def test_found_tools_join_the_list_with_a_notice(mode, rough, config, even
         assert client.server_capabilities.tools.list_changed
         if mode == "auto":
             await tasks.start(listen)
-        assert await find(client, "answer a letter") == "These are now among your tools: mcp__farm__reply"
+        assert (await find(client, "answer a letter")).startswith("These are now among your tools: mcp__farm__reply\n")
         await eventually(lambda: notices)
         await find(client, "answer a letter")
         await find(client, "count sheep")

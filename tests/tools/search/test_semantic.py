@@ -5,9 +5,11 @@ import threading
 import pytest
 
 from warmloop.conversation.errors import ConfigError
+from warmloop.testing import Call, Say, Search
 from warmloop.tools.cache import cache_dir
 from warmloop.tools.catalog import Catalog
-from warmloop.tools.search import worth_showing
+from warmloop.tools.search import embeddings, worth_showing
+from warmloop.tools.search.embeddings import Embeddings
 from warmloop.tools.tool import Tool
 
 SUBJECTS = [("rain", "umbrella"), ("money", "broke"), ("cat", "kitten")]
@@ -57,6 +59,31 @@ def test_keywords_serve_until_the_vectors_are_ready():
     catalog.wait()
     assert shown(catalog, "umbrella") == ["get_forecast"]
     assert catalog.search("xylophone") == []
+
+
+async def test_an_agent_takes_an_embedder_and_its_first_search_waits_for_the_vectors(api, make_agent, monkeypatch):
+    embedder, wait_briefly = Subjects(), Embeddings.wait_briefly
+    embedder.may_run.clear()
+    monkeypatch.setattr(Embeddings, "wait_briefly", lambda self: (embedder.may_run.set(), wait_briefly(self)))
+    monkeypatch.setattr(embeddings, "PATIENCE_SECONDS", 600)
+    api.script = [Search("umbrella"), Call("get_forecast"), Say("Take one")]
+    result = await make_agent(tools=tools(), semantic=embedder, delivery="reference").run("Go")
+    assert result.text == "Take one"
+
+
+async def test_a_search_goes_on_by_keywords_when_the_vectors_are_long_in_coming(api, make_agent, monkeypatch):
+    embedder = Subjects()
+    embedder.may_run.clear()
+    monkeypatch.setattr(embeddings, "PATIENCE_SECONDS", 0)
+    api.script = [Search("rain"), Call("get_forecast"), Say("Take one")]
+    await make_agent(tools=tools(), semantic=embedder, delivery="reference").run("Go")
+    assert embedder.seen == []
+    embedder.may_run.set()
+
+
+def test_an_agent_does_not_change_the_ranking_of_a_catalog(make_agent):
+    with pytest.raises(ConfigError, match="give `semantic` to it"):
+        make_agent(tools=Catalog(tools()), semantic=Subjects())
 
 
 def test_a_servers_tools_are_embedded_in_the_background():

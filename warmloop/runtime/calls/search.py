@@ -29,12 +29,12 @@ async def _search(run: Run, call_id: str, arguments: Json) -> None:
     # Nothing is awaited from here until the answer is recorded, so searches made together never load a tool twice.
     new = unseen(state, hits)
     found = [new[index] for index in lookup.affordable([estimate_tokens(each.definition) for each in new])]
-    new += unseen(state, runners_up)
-    recalled = [tool for tool in (*hits, *runners_up) if tool.id not in {each.tool for each in new}]
+    new_ids, found_ids = {each.tool for each in (*new, *unseen(state, runners_up))}, {each.tool for each in found}
+    recalled = [tool for tool in hits if tool.id not in new_ids]
     remarks = introductions(catalog, state, hits)
     if recalled:
         remarks.append(f"Already loaded: {', '.join(loaded_name(state, tool) for tool in recalled)}")
-    if left_out := [each.tool for each in new if each not in found]:
+    if left_out := [tool for tool in (*hits, *runners_up) if tool.id in new_ids and tool.id not in found_ids]:
         remarks.append(lookup.not_loaded(left_out))
     if missed:
         remarks.append(lookup.nothing_for(catalog, run.permissions, missed, session.connections.down))

@@ -96,8 +96,7 @@ class Proxy:
         scores, runners_up, missed = await anyio.to_thread.run_sync(
             lookup.find, catalog, permissions, arguments, self._is_usable, abandon_on_cancel=True
         )
-        hits = list(scores)
-        found = [hits[index] for index in lookup.affordable([tool.wire.tokens for tool in hits])]
+        found, left_out = lookup.split_by_size(scores, runners_up)
         lines = lookup.instructions(catalog, (tool.server for tool in found if tool.server not in self._introduced))
         self._introduced.update(tool.server for tool in found)
         if found and self._list_found:
@@ -105,7 +104,7 @@ class Proxy:
         elif found:
             lines += (to_text(tool.wire.definition) for tool in found)
             lines.append(f"Use {CALL} with the name and the arguments.")
-        if left_out := [tool.wire_name for tool in (*hits, *runners_up) if tool not in found]:
+        if left_out:
             lines.append(lookup.not_loaded(left_out))
         if missed:
             lines.append(lookup.nothing_for(catalog, permissions, missed, self._connections.down))

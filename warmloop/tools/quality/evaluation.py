@@ -6,11 +6,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from warmloop.conversation.encoding import Json
+from warmloop.conversation.blocks import notice
+from warmloop.conversation.encoding import Json, estimate_tokens
 from warmloop.conversation.errors import ConfigError
+from warmloop.policies.permissions import Permissions
+from warmloop.tools import lookup
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.quality.jsonl import read_lines
-from warmloop.tools.search import worth_showing
 from warmloop.tools.tool import Tool
 
 
@@ -30,6 +32,14 @@ class Trial:
     found: tuple[Tool, ...]
     shown: tuple[Tool, ...]
     """Those whose schemas a model would get."""
+    named: tuple[Tool, ...]
+    """Those that it would get by name alone."""
+
+    @property
+    def tokens(self) -> int:
+        """Of the schemas and the list of names, which travels as one more definition."""
+        names = estimate_tokens(notice("note_00000000", lookup.not_loaded(self.named))) if self.named else 0
+        return sum(tool.wire.tokens for tool in self.shown) + names
 
     @property
     def missed(self) -> list[Tool]:
@@ -38,12 +48,15 @@ class Trial:
 
 @dataclass(frozen=True)
 class Scores:
-    """Means over the queries. All but the last are percentages."""
+    """Means over the queries. All but the last two are percentages."""
 
     recall: float
     top_1: float
     recall_shown: float
+    recall_named: float
+    """Of the schemas and the names together."""
     schemas_shown: float
+    tokens: float
 
 
 def read_queries(path: Path, tools: Iterable[Tool]) -> list[Labelled]:
@@ -79,11 +92,13 @@ def read_queries(path: Path, tools: Iterable[Tool]) -> list[Labelled]:
 
 
 def try_query(
-    catalog: Catalog, labelled: Labelled, limit: int = 5, where: Callable[[Tool], bool] | None = None
+    catalog: Catalog, labelled: Labelled, limit: int = 5, where: Callable[[Tool], bool] = lambda tool: not tool.flaw
 ) -> Trial:
-    hits = catalog.rank(labelled.query, limit, where=where)
-    found = tuple(hit.tool for hit in hits[:limit])
-    return Trial(labelled, found, tuple(hit.tool for hit in worth_showing(hits)))
+    """Rank a query, and answer it as a model's search would be answered."""
+    found = catalog.search(labelled.query, limit, where=where)[:limit]
+    scores, runners_up, _ = lookup.find(catalog, Permissions(), {"query": labelled.query}, where)
+    shown, named = lookup.split_by_size(scores, runners_up)
+    return Trial(labelled, tuple(found), tuple(shown), tuple(named))
 
 
 def score(trials: Sequence[Trial]) -> Scores:
@@ -91,5 +106,7 @@ def score(trials: Sequence[Trial]) -> Scores:
         recall=100 * fmean(each.labelled.recall(each.found) for each in trials),
         top_1=100 * fmean(each.labelled.recall(each.found[:1]) > 0 for each in trials),
         recall_shown=100 * fmean(each.labelled.recall(each.shown) for each in trials),
+        recall_named=100 * fmean(each.labelled.recall(each.shown + each.named) for each in trials),
         schemas_shown=fmean(len(each.shown) for each in trials),
+        tokens=fmean(each.tokens for each in trials),
     )

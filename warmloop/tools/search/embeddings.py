@@ -1,6 +1,7 @@
-"""Vectors are made in the background and kept on disk. Asking for them never blocks."""
+"""Vectors are made in the background and kept on disk. Requesting them never blocks."""
 
 import threading
+import time
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from weakref import WeakKeyDictionary, WeakSet
@@ -15,6 +16,7 @@ from warmloop.tools.tool import Tool
 log = get_logger(__name__)
 
 BATCH = 64
+PATIENCE_SECONDS = 10
 
 
 class Embeddings:
@@ -28,6 +30,8 @@ class Embeddings:
         self._cache = VectorCache(embedder.name)
         self._pending: WeakSet[Tool] = WeakSet()  # a tool that is replaced in time is never embedded
         self._running = False
+        self._worker: threading.Thread | None = None
+        self._deadline = 0.0
         self._queueing = threading.Lock()
         self._embedding = threading.Lock()
 
@@ -36,8 +40,14 @@ class Embeddings:
         with self._queueing:
             self._pending.update(tool for tool in tools if tool not in self.vectors)
             if self._pending and not self._running:
-                threading.Thread(target=self._work, name="warmloop-embeddings", daemon=False).start()
-                self._running = True
+                worker = threading.Thread(target=self._work, name="warmloop-embeddings", daemon=False)
+                worker.start()
+                self._running, self._worker, self._deadline = True, worker, time.monotonic() + PATIENCE_SECONDS
+
+    def wait_briefly(self) -> None:
+        """Block while the background work is young, since a short program may make only one search."""
+        if self._worker:
+            self._worker.join(max(self._deadline - time.monotonic(), 0))
 
     def wait(self) -> None:
         """Block until every requested tool is embedded, and try again what failed before."""

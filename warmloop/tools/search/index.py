@@ -7,11 +7,11 @@ import numpy as np
 
 from warmloop.conversation.errors import ConfigError
 from warmloop.tools.search.embeddings import Embeddings
-from warmloop.tools.search.hits import Hit
+from warmloop.tools.search.hits import Hit, Ranking
 from warmloop.tools.search.keywords import Keywords, Scores
 from warmloop.tools.search.lexicon import Lexicon
 from warmloop.tools.search.meaning import Meaning
-from warmloop.tools.search.names import Names, without_names
+from warmloop.tools.search.names import Names, is_only_names, without_names
 from warmloop.tools.search.pattern import pattern_scores
 from warmloop.tools.search.plugins import Ranker
 from warmloop.tools.search.query import parse
@@ -19,6 +19,9 @@ from warmloop.tools.tool import Tool
 
 MAX_QUERY_CHARS = 4000
 NEAR_ZERO = 0.05  # of the best score
+FEEDBACK_HITS = 5
+RELATED_BONUS = 0.15  # of the best score: once for a tool that reads like the hits, and once for one beside them
+SMALL_SERVER = 40  # in a larger one, to be beside a hit says little
 
 RowTest = Callable[[int], bool]
 
@@ -39,13 +42,21 @@ class Index:
         self._numbers = {name: i for i, name in enumerate(dict.fromkeys(tool.server for tool in tools))}
         self._servers = np.array([self._numbers[tool.server] for tool in tools], np.intp)
         self._keywords = Keywords(tools, lexicon, self._servers, [about.get(name or "", "") for name in self._numbers])
+        is_named = np.array([name is not None for name in self._numbers])
+        self._in_small_server = (is_named & (np.bincount(self._servers) <= SMALL_SERVER)).take(self._servers)
         self._names = Names(tools)
         self._meaning = Meaning(tools, self._servers, embeddings) if embeddings else None
 
     def rank(
-        self, query: str, limit: int, server: str | None, regex: bool, where: Callable[[Tool], bool] | None
-    ) -> list[Hit]:
-        """Return the tools that `query` names, then the best of the rest up to `limit`."""
+        self,
+        query: str,
+        limit: int,
+        more: int,
+        server: str | None,
+        regex: bool,
+        where: Callable[[Tool], bool] | None,
+    ) -> Ranking:
+        """Return the tools that `query` names, the best of the rest up to `limit`, and `more` runners-up."""
         query = query[:MAX_QUERY_CHARS]
         named = self._names.mentioned(query)
         scores, convincing = self._match(query, without_names(query, named), regex, server)
@@ -69,7 +80,20 @@ class Index:
             if row in hits or wanted(row):
                 floor = floor or NEAR_ZERO * scores[row]
                 hits.setdefault(row, Hit(self._tools[row], float(scores[row]), weak=not convincing(row)))
-        return list(hits.values())
+        if not regex and is_only_names(query, named):
+            return Ranking([hit for hit in hits.values() if hit.exact or not more], [])
+        if more and hits and not (regex or self._ranker):
+            scores = self._with_related(scores, list(hits)[:FEEDBACK_HITS])
+        rest = (self._tools[row] for row in _best_first(scores) if row not in hits and wanted(row))
+        return Ranking(list(hits.values()), list(islice(rest, more + max(limit - len(hits), 0) if more else 0)))
+
+    def _with_related(self, scores: Scores, best_rows: Sequence[int]) -> Scores:
+        """Add the tools that go with the best hits. A task often needs one that shares no word with the query."""
+        scores = scores / (scores.max() or np.float32(1))
+        likeness = self._keywords.likeness({row: float(scores[row]) for row in best_rows})
+        beside = self._keywords.best_of_server(scores) ** 2 * self._in_small_server
+        scores += RELATED_BONUS * (likeness + beside)
+        return scores
 
     def _match(self, query: str, need: str, regex: bool, server: str | None) -> tuple[Scores, RowTest]:
         """Score every tool, and give a test of whether one serves `need`, the query less its names."""

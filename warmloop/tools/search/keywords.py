@@ -25,6 +25,7 @@ NAME_BONUS = 0.3  # for a tool whose whole name is in the query
 SERVER_BONUS = 0.2  # for the tools of the server that has the best match
 ABOUT_WEIGHT = 0.5  # of a match in a server's description or instructions
 RARE = 0.02  # the share of tools that a term can be in and still single one out
+FEEDBACK_TERMS = 20
 PADDING = pack([0])  # starts each document, since bm25s divides by their mean length
 
 
@@ -115,10 +116,24 @@ class Keywords:
         scores *= 1 + NAME_BONUS * self._names.covered(query.weights)
         scores += (ABOUT_WEIGHT * self._about.scores(query.weights)).take(self._servers)
         if best := scores.max():
-            best_of_server = np.zeros(len(self._about_terms), np.float32)
-            np.maximum.at(best_of_server, self._servers, scores)
-            scores *= (1 + SERVER_BONUS * best_of_server / best).take(self._servers)
+            scores *= 1 + SERVER_BONUS * self.best_of_server(scores) / best
         return scores
+
+    def best_of_server(self, scores: Scores) -> Scores:
+        """Return, for each tool, the best score among its server's tools."""
+        best = np.zeros(len(self._about_terms), np.float32)
+        np.maximum.at(best, self._servers, scores)
+        return best.take(self._servers)
+
+    def likeness(self, examples: Mapping[int, float]) -> Scores:
+        """Score every tool from 0 to 1 by the telling words of these weighted rows: pseudo-relevance feedback."""
+        texts = [list(set(unpack(self._documents[row].name + self._documents[row].description))) for row in examples]
+        numbers, places = np.unique(np.fromiter(chain(*texts), np.intp), return_inverse=True)
+        weights = np.bincount(places, np.repeat([*examples.values()], [*map(len, texts)]))
+        rarity = np.log((len(self._documents) + 1) / (self._tools.document_counts[numbers] + 0.5))
+        telling = numbers[np.argsort(-weights * rarity, kind="stable")[:FEEDBACK_TERMS]]
+        scores = self._tools.scores({self._terms[number]: 1.0 for number in telling})
+        return scores / (scores.max() or np.float32(1))
 
     def convincing(self, query: Query, row: int) -> bool:
         """Say whether a tool shares a word of its name with the query, or a rare word, or two common ones.

@@ -57,6 +57,11 @@ class Names:
         return [row for row in rows if (self._tools[row].server or "").casefold() in words] or rows
 
 
+def is_only_names(query: str, names: Collection[str]) -> bool:
+    """Say whether the query just loads tools. A name that is also an ordinary word may be meant as one."""
+    return bool(names) and not any(map(str.isalnum, without_names(query, names)))
+
+
 def without_names(query: str, names: Iterable[str]) -> str:
     """Return what else the query asks for. A name that is also an ordinary word may be meant as one."""
     for name in sorted(filter(IDENTIFIER.search, names), key=len, reverse=True):
