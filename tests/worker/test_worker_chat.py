@@ -1,10 +1,13 @@
 """What a chat product needs of the worker: histories, forks, steering and a run's own settings."""
 
+import anyio
 import pytest
-from worker_kit import Client
+from worker_kit import Client, query, until
 
 from warmloop import ConversationError
+from warmloop.testing import Call, Say
 from warmloop.worker import Worker, stored_conversations
+from warmloop.worker.attempt import Attempt
 from warmloop.worker.server import serving
 
 PAST = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -48,3 +51,55 @@ async def test_only_the_application_imports_for_a_principal(make_agent, database
             await worker.import_conversation("Bearer ann", "c", PAST)
         assert await kinds(ann, "c") == ["Hi", "Hello"]
         assert (await bob.post("/v1/conversations/c/forks", json={"id": "f"})).status_code == 404
+
+
+async def steer(client, run_id, content, **headers):
+    return (await client.post(f"/v1/runs/{run_id}/steer", json={"content": content}, headers=headers)).status_code
+
+
+async def test_a_run_is_steered_once_whether_it_is_running_or_paused(served, shop, database):
+    async with served() as client:
+        shop.hold("charge")
+        run_id, key = await client.say("c", "charge fetch"), {"Idempotency-Key": "k"}
+        await until(lambda: shop.tools)
+        assert [await steer(client, run_id, text, **key) for text in ("enough", "enough", "other")] == [202, 202, 409]
+        await until(lambda: not query(database, "SELECT 1 FROM warmloop_steers WHERE entry IS NOT NULL"))
+        shop.release("charge")
+        assert [each.data for each in await client.events(run_id) if each.name == "steered"] == [{"text": "enough"}]
+        assert [await steer(client, run_id, "late"), await steer(client, run_id, "enough", **key)] == [409, 202]
+
+        paused = await client.ending(await client.say("d", "wire"))
+        assert await steer(client, paused["id"], "no") == 202
+        assert (await client.ending(paused["id"]))["text"] == "You said: no"
+        await client.delete("/v1/conversations/d")
+    assert (shop.tools, len(query(database, "SELECT 1 FROM warmloop_steers"))) == (["charge"], 1)
+
+
+@pytest.mark.parametrize("ending", ["completed", "cancelled"])
+async def test_a_message_that_comes_as_its_run_ends_is_not_lost(served, shop, monkeypatch, ending):
+    monkeypatch.setattr(Attempt, "_pass_steers", lambda *_: anyio.sleep_forever())
+    async with served() as client:
+        shop.hold("charge")
+        run_id = await client.say("c", "charge")
+        await until(lambda: shop.tools)
+        await steer(client, run_id, "mind this")
+        await client.post(f"/v1/runs/{run_id}/cancel") if ending == "cancelled" else shop.release("charge")
+        assert (await client.ending(run_id))["status"] == ending
+        await client.ending(await client.say("c", "next"))
+        assert (await kinds(client, "c")).count("mind this") == 1
+
+
+async def test_a_run_has_its_own_settings_background_and_output(served, api):
+    schema = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 5}}, "required": ["n"]}
+    api.script = [Call("wire", {"plan": "p", "step": 0}), Say('{"n": 1}'), Say('{"n": 7}')]
+    async with served(run_options=lambda _: {"effort": "low", "background": "Ours"}) as client:
+
+        async def send(**more):
+            return await client.post("/v1/conversations/c/messages", json={"content": "Go", **more})
+
+        assert (await send(output_schema={"type": "string"})).status_code == 422
+        paused = await client.ending((await send(background="Theirs", output_schema=schema)).json()["run_id"])
+        await client.decide(paused, True)
+        assert (await client.ending(paused["id"]))["output"] == {"n": 7}
+    body = api.requests[-1].body
+    assert (body["output_config"]["effort"], body["messages"][0]["content"][0]["text"]) == ("low", "Ours\nTheirs")

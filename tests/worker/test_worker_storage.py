@@ -49,7 +49,10 @@ async def test_the_runs_in_a_stored_sample_go_on(version, served, tmp_path, shop
             return [await client.ending(run["id"]) for run in listed]
 
         assert [run["text"] for run in await endings("done")] == ["You said: hello"]
-        assert [run["text"] for run in await endings("killed")] == ["fetch done", "You said: next"]
+        assert [run["text"] for run in await endings("killed")] == [
+            "fetch done" if version == 1 else "You said: steered",
+            "You said: next",
+        ]
         await client.decide(*await endings("waiting"), True)
         [(head,)] = query(database, "SELECT head FROM warmloop_conversations WHERE name = 'killed'")
         assert json.loads(head)["version"] == FORMAT_VERSION

@@ -71,6 +71,17 @@ class Terms:
     only_tools: tuple[str, ...] | None = None
     output: str | None = None
     """The name of the type that its answer must have."""
+    output_schema: Json | None = None
+    """The schema, where the answer was asked for by one and not by a type."""
+    max_turns: int | None = None
+    max_cost: float | None = None
+    max_seconds: float | None = None
+    model: str | None = None
+    effort: str | None = None
+    metadata: Json | None = None
+    """This and the five before it take the place of the agent's settings."""
+    overloaded: str | None = None
+    """The model that the agent's fallback stands in for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +92,17 @@ class Prompt:
     terms: Terms = Terms()
     repeats: bool = False
     """Whether this is the last prompt sent again before its run had ended. It enters the context only once."""
+    steers: bool = False
+    """Whether this is the oldest waiting `Steer`, now given to the model. The run goes on under its terms."""
+
+
+@dataclass(frozen=True, slots=True)
+class Steer:
+    """A message that the user sent during a run. It waits until a `Prompt` can take it into the context."""
+
+    content: tuple[Json, ...]
+    key: str = ""
+    """By which its sender can tell that it has been logged."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -281,6 +303,8 @@ class SideRequest:
 
     kind: Literal["probe", "refresh", "summary", "discarded", "nested"]
     bill: Bill
+    text: str = ""
+    """What the user had read of a reply that was stopped. It joins the context if they go on to something else."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -289,6 +313,8 @@ class Fork:
 
     root: str
     """The id of its first ancestor."""
+    keeps_steers: bool = True
+    """False where it stops before a prompt: a message that is still waiting there is that prompt, or a later one."""
 
 
 Entry: TypeAlias = (
@@ -310,4 +336,5 @@ Entry: TypeAlias = (
     | Interruption
     | SideRequest
     | Fork
+    | Steer
 )

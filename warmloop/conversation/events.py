@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from warmloop.conversation.blocks import text_of
 from warmloop.conversation.encoding import Json
-from warmloop.conversation.entries import Entry, Preload, Reply, SideRequest, StepDown, Summary, Withdrawal
+from warmloop.conversation.entries import Entry, Preload, Prompt, Reply, SideRequest, StepDown, Summary, Withdrawal
 from warmloop.conversation.result import Result, ToolCall
 from warmloop.conversation.searches import Search
 from warmloop.conversation.usage import CacheDiagnosis, Usage
@@ -18,6 +19,15 @@ class TextDelta:
 
 @dataclass(frozen=True, slots=True)
 class ThinkingDelta:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ArgumentsDelta:
+    """A piece of a call's arguments, as the JSON that the model is writing. Nothing has checked it yet."""
+
+    call_id: str
+    tool: str
     text: str
 
 
@@ -65,6 +75,17 @@ class CallStarted:
 
 
 @dataclass(frozen=True, slots=True)
+class CallProgress:
+    """A running tool has said how far it is. The model doesn't see this, and the log doesn't keep it."""
+
+    call_id: str
+    tool: str
+    message: str
+    done: float | None = None
+    total: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class CallFinished:
     """A call has its answer. One that was refused has this event, but no `CallStarted`."""
 
@@ -73,6 +94,13 @@ class CallFinished:
     is_error: bool
     exception: Exception | None = None
     """What the tool or a hook raised. The model sees only its type, unless it is a `ToolError`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Steered:
+    """A message that the user sent during the run takes its place in the conversation here."""
+
+    text: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,12 +131,15 @@ class RunFinished:
 Event: TypeAlias = (
     TextDelta
     | ThinkingDelta
+    | ArgumentsDelta
     | Retrying
     | TurnFinished
     | SideRequestFinished
     | ToolsFound
     | CallStarted
+    | CallProgress
     | CallFinished
+    | Steered
     | SteppedDown
     | Compacted
     | Withdrawn
@@ -129,6 +160,8 @@ def events_of(entry: Entry, searches: Iterable[Search]) -> Iterator[Event]:
         case Preload(found=found) if found:
             tools = tuple(each.tool for each in found)
             yield ToolsFound(None, tools, tools)
+        case Prompt(steers=True):
+            yield Steered(text_of(entry.content))
         case Summary():
             yield Compacted(entry.text)
         case StepDown():

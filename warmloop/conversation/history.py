@@ -6,7 +6,19 @@ from typing import NamedTuple
 from warmloop.conversation.blocks import CALL_TOOL_NAME, THINKING, is_server_search, text_block
 from warmloop.conversation.calls import is_internal, unwrap
 from warmloop.conversation.encoding import Json
-from warmloop.conversation.entries import Answer, Entry, Note, Prefix, Preload, Prompt, Reply, Withdrawal
+from warmloop.conversation.entries import (
+    Answer,
+    Entry,
+    Fork,
+    Note,
+    Prefix,
+    Preload,
+    Prompt,
+    Reply,
+    SideRequest,
+    Steer,
+    Withdrawal,
+)
 
 
 class Message(NamedTuple):
@@ -32,6 +44,8 @@ class History:
         self._held: list[Message] = []
         """Input that came while calls were open, and so follows their results."""
         self._is_replaced = False
+        self._stopped = ""
+        self._steers: list[Message] = []
 
     def add(self, entry: Entry) -> list[Message]:
         self._position += 1
@@ -41,7 +55,13 @@ class History:
             case Prefix():
                 self._ids |= entry.pinned
             case Withdrawal(reason="replaced"):
-                self._is_replaced = True
+                self._is_replaced, self._stopped = True, ""
+            case SideRequest() if entry.text:
+                self._stopped = entry.text
+            case Fork(keeps_steers=False):
+                self._steers = []
+            case Steer():
+                self._steers.append(Message(self._position, "user", list(entry.content), Prompt(entry.content)))
             case Prompt():
                 return self._add_prompt(entry)
             case Note(is_imported=True):
@@ -55,17 +75,28 @@ class History:
         return []
 
     def end(self) -> list[Message]:
-        return self._flush()
+        self._keep_stopped()
+        return self._flush() + self._steers
 
     def _add_prompt(self, prompt: Prompt) -> list[Message]:
         is_repeat, self._is_replaced = prompt.repeats or self._is_replaced, False
-        return [] if is_repeat else self._add_input(Message(self._position, "user", list(prompt.content), prompt))
+        if is_repeat:
+            return []
+        self._keep_stopped()
+        if prompt.steers and self._steers:
+            return self._add_input(self._steers.pop(0)._replace(position=self._position))
+        return self._add_input(Message(self._position, "user", list(prompt.content), prompt))
+
+    def _keep_stopped(self) -> None:
+        self._say([text_block(self._stopped)] if self._stopped else [])
+        self._stopped = ""
 
     def _add_input(self, message: Message) -> list[Message]:
         self._held.append(message)
         return [] if self._results else self._flush()
 
     def _add_reply(self, reply: Reply) -> None:
+        self._stopped = ""
         blocks = [block for block in reply.blocks if block["type"] not in THINKING]
         self._say(blocks if reply.is_imported else list(filter(None, map(self._as_meant, blocks))))
 

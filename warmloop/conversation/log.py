@@ -103,7 +103,7 @@ class Conversation:
             other.append(entry)
         for answer in closing_answers(other.state.pending, entries[length:]):
             other.append(answer)
-        other.append(Fork(self.state.root or self.id))
+        other.append(Fork(self.state.root or self.id, keeps_steers=before is None))
         return other
 
     def messages(self) -> list[Json]:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Literal, NamedTuple, TypeAlias
 
-from warmloop.conversation.blocks import before_fallback, is_server_search
+from warmloop.conversation.blocks import before_fallback, is_server_search, text_block
 from warmloop.conversation.context import CLOSE_TURN, Item, Round, text_only, without_extras, without_server_calls
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import (
@@ -37,6 +37,7 @@ from warmloop.conversation.entries import (
     Resume,
     SideRequest,
     Start,
+    Steer,
     StepDown,
     Summary,
     Terms,
@@ -47,7 +48,7 @@ from warmloop.conversation.entries import (
 from warmloop.conversation.errors import ConversationError
 from warmloop.conversation.memo import Memoizing
 from warmloop.conversation.parts import parts_of, tool_of, without
-from warmloop.conversation.usage import Total
+from warmloop.conversation.usage import UNKNOWN_USAGE, Total
 
 _NOTES: dict[WithdrawalReason, str | None] = {
     "rejected": "[Left out here: something that the endpoint rejected.]",
@@ -117,6 +118,8 @@ class State(Memoizing):
     cut_off_calls: int = 0
     """How many of those ran out of tokens within a call."""
     interruption: Interruption | None = None
+    steers: list[Steer] = field(default_factory=list)
+    """Those that no prompt has taken into the context yet."""
     reply: Reply | None = None
     needs_reply: bool = False
     calls: dict[str, Call] = field(default_factory=dict)
@@ -139,6 +142,7 @@ class State(Memoizing):
     _queued: list[Item] = field(default_factory=list)
     _server_calls: dict[str, Json] = field(default_factory=dict)
     _paused: bool = False
+    _stopped: Item | None = None
     _started: set[str] = field(default_factory=set)
 
     @property
@@ -158,6 +162,11 @@ class State(Memoizing):
     def unanswered_prompt(self) -> Item | None:
         """The user's current request, if it is in the context and no reply has followed it."""
         return next((item for item in self.unanswered if self.prompt and item.entry is self.prompt.entry), None)
+
+    @property
+    def is_steered(self) -> bool:
+        """Whether the user has said something during the run that the model has yet to read. No call may start."""
+        return bool(self.steers) or any(isinstance(entry, Prompt) and entry.steers for _, entry in self._queued)
 
     @property
     def mid_turn(self) -> bool:
@@ -180,7 +189,7 @@ class State(Memoizing):
                 return "a history can be imported only at the start"
             case Reply(is_imported=False) | Summary() | Repair() | Preload() if self.prefix is None:
                 return f"a {type(entry).__name__.lower()} needs a prefix before it"
-            case Resume() | Interruption() if self.prompt is None:
+            case Resume() | Interruption() | Steer() if self.prompt is None:
                 return "there has been no run"
             case Reply() | Prefix() | Summary() | Repair() | Withdrawal() if self.calls:
                 return f"a {type(entry).__name__.lower()} can't come while a call is unanswered"
@@ -225,6 +234,8 @@ class State(Memoizing):
                 self.terms, self.interruption = entry.terms, None
             case Interruption():
                 self.interruption = entry
+            case Steer():
+                self.steers.append(entry)
             case StepDown():
                 self.lost[entry.feature] = entry.evidence
         self._account(position, entry)
@@ -232,13 +243,22 @@ class State(Memoizing):
     def _account(self, position: int, entry: Entry) -> None:
         if isinstance(entry, Reply | SideRequest):
             self.total += entry.bill
+        if isinstance(entry, SideRequest) and entry.text:
+            message = {"content": [text_block(entry.text)], "stop_reason": "end_turn"}
+            self._stopped = Item(position, Reply(message, replace(entry.bill, usage=UNKNOWN_USAGE)))
+        elif isinstance(entry, Reply) or (isinstance(entry, Withdrawal) and entry.reason == "replaced"):
+            self._stopped = None
         if isinstance(entry, Fork):
             self.total, self.root = Total(), entry.root
+            self.steers = self.steers if entry.keeps_steers else []
         if isinstance(entry, Fork) or (self.prefix is None and isinstance(entry, Reply | Answer)):
             self.inherited = position + 1
 
     def _take_prompt(self, position: int, prompt: Prompt) -> None:
-        self.terms, self.interruption, self.replies, self.cut_off_calls = prompt.terms, None, 0, 0
+        if prompt.steers:
+            del self.steers[:1]
+        else:
+            self.terms, self.interruption, self.replies, self.cut_off_calls = prompt.terms, None, 0, 0
         if not (prompt.repeats and self.prompt):
             self.prompt = Item(position, prompt)
             self._queue_input(self.prompt)
@@ -247,6 +267,9 @@ class State(Memoizing):
         if isinstance(item.entry, Preload):
             self._load(item.entry)
             self.evicted = []
+        elif self._stopped and not self.mid_turn:
+            self.context.append(self._stopped)
+            self._stopped = None
         self._queued.append(item)
         self.needs_reply = True
         self._release_input()

@@ -16,6 +16,7 @@ from warmloop.conversation.entries import (
     Prompt,
     Repair,
     Reply,
+    SideRequest,
     StepDown,
     Summary,
     Withdrawal,
@@ -32,6 +33,8 @@ def _paragraph(entry: Entry) -> str | None:
     match entry:
         case Prompt(repeats=False):
             return "User: " + "\n".join(filter(None, [entry.background, *_lines(entry.content)]))
+        case SideRequest() if entry.text:
+            return f"Assistant, until stopped: {entry.text}"
         case Reply():
             return "Assistant: " + "\n".join(_lines(filter(None, entry.content)))
         case Answer():

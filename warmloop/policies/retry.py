@@ -37,6 +37,11 @@ class Failure:
     request_id: str | None = None
 
     @property
+    def is_overload(self) -> bool:
+        """Bedrock and Vertex, and gateways before them, say so with a 503."""
+        return self.status in (503, 529) or self.kind in ("overloaded_error", "serviceUnavailableException")
+
+    @property
     def is_transient(self) -> bool:
         if self.should_retry is not None:
             return self.should_retry

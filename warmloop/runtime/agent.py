@@ -11,8 +11,8 @@ from anyio.streams.memory import MemoryObjectReceiveStream
 from typing_extensions import TypedDict
 
 from warmloop.conversation.encoding import Json
-from warmloop.conversation.entries import Prompt
-from warmloop.conversation.errors import WarmloopError
+from warmloop.conversation.entries import Prompt, Steer
+from warmloop.conversation.errors import ConversationError, WarmloopError
 from warmloop.conversation.events import Event, RunFinished
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.result import OutputT, Result
@@ -23,15 +23,17 @@ from warmloop.runtime.api.pools import Loop
 from warmloop.runtime.cache.refresh import refresh
 from warmloop.runtime.listener import Listeners
 from warmloop.runtime.loop import drive
-from warmloop.runtime.output import Output
+from warmloop.runtime.output import JsonSchema, Output
 from warmloop.runtime.overview import Overview, available_tools, overview
 from warmloop.runtime.recovery.attempts import compact_despite_rejections
 from warmloop.runtime.run import Run
 from warmloop.runtime.session import Session, open_session
 from warmloop.runtime.settings import Settings
 from warmloop.runtime.spending import OverBudgetError, Spending
+from warmloop.runtime.steering import Inbox
 from warmloop.runtime.store import Store, StreamTracker
 from warmloop.runtime.tasks import background_tasks
+from warmloop.runtime.terms import chosen_terms
 from warmloop.runtime.turn import prepare_prefix
 from warmloop.tools.content import prompt_content
 from warmloop.tools.tool import ContextT, Tool
@@ -51,6 +53,13 @@ class RunOptions(TypedDict, Generic[ContextT], total=False):
     """Seconds that the last prompt's run has taken so far. With it, that run's turns, cost and time count to limits."""
     only_tools: Iterable[str] | str
     """Rules that narrow this run's tools. They never widen what the agent allows."""
+    max_turns: int
+    max_cost: float
+    max_seconds: float
+    model: str
+    effort: str
+    metadata: Json
+    """This and the five before it take the place of the agent's settings. A resume inherits them."""
     extra_headers: Mapping[str, str]
     store: Store
     """Awaited after each append to the log."""
@@ -64,7 +73,16 @@ class EventStream(Generic[OutputT]):
 
     conversation: Conversation
     _events: MemoryObjectReceiveStream[Event | Exception]
+    _inbox: Inbox
     _result: Result[OutputT] | None = None
+
+    async def steer(self, prompt: str | Sequence[Json]) -> None:
+        """Add a message from the user, which the model reads before any further call starts.
+
+        It is in the log when this returns. If the run has ended, this raises `ConversationError` and logs nothing.
+        """
+        if not await self._inbox.put(Steer(await prompt_content(prompt))):
+            raise ConversationError("the run has ended, so send this message as the next prompt")
 
     @property
     def result(self) -> Result[OutputT]:
@@ -149,16 +167,18 @@ class Agent(Settings[ContextT]):
     ) -> AsyncIterator[EventStream[OutputT]]:
         """Like `run`, with its events as they happen. A fault is raised in its place among them."""
         sender, receiver = anyio.create_memory_object_stream[Event | Exception](float("inf"))
-        events: EventStream[OutputT] = EventStream(_or_new(conversation), receiver)
+        events: EventStream[OutputT] = EventStream(_or_new(conversation), receiver, inbox := Inbox())
 
         listeners = Listeners(options.get("on_event"), sender.send_nowait)
 
         async def produce() -> None:
             with sender:
                 try:
-                    await self._drive(self._session, prompt, events.conversation, output, options, listeners)
+                    await self._drive(self._session, prompt, events.conversation, output, options, listeners, inbox)
                 except Exception as error:
                     sender.send_nowait(error)
+                finally:
+                    inbox.close()
 
         with sender, receiver:
             async with background_tasks() as tasks:
@@ -222,15 +242,17 @@ class Agent(Settings[ContextT]):
         session: Session | None,
         given: UserInput,
         conversation: Conversation,
-        output: type[Any] | None,
+        output: type[Any] | JsonSchema | None,
         options: RunOptions[Any],
         listeners: Listeners | None = None,
+        inbox: Inbox | None = None,
     ) -> Result[Any]:
         prompt = None if given is None else Prompt(await prompt_content(given), options.get("background") or "")
-        async with self._running(session, conversation, options) as run:
+        approvals, inbox = options.get("approvals") or {}, inbox or Inbox()
+        async with self._running(session, conversation, options, is_new=bool(prompt)) as run:
             run.output, run.emit = None if output is None else Output(output), listeners or run.emit
             with run.observer.run():
-                result = await drive(run, prompt, options.get("approvals") or {}, options.get("resumed_after"))
+                result = await drive(run, prompt, approvals, options.get("resumed_after"), inbox)
                 run.observer.result(result)
         # Only now is the conversation free, for a listener that starts the next run at once.
         run.emit(RunFinished(result))
@@ -239,7 +261,7 @@ class Agent(Settings[ContextT]):
 
     @asynccontextmanager
     async def _running(
-        self, session: Session | None, conversation: Conversation, options: RunOptions[Any]
+        self, session: Session | None, conversation: Conversation, options: RunOptions[Any], *, is_new: bool = False
     ) -> AsyncIterator[Run]:
         if unknown := options.keys() - RunOptions.__annotations__.keys():
             raise TypeError(f"a run takes no argument named {min(unknown)!r}")
@@ -251,7 +273,10 @@ class Agent(Settings[ContextT]):
         with conversation.claimed():
             async with AsyncExitStack() as stack:
                 session = session or await stack.enter_async_context(open_session(self))
+                terms = chosen_terms(conversation, options, self.clock(), is_new=is_new)
+                session = session.under(terms)
                 run = Run(
+                    terms=terms,
                     session=session,
                     spending=Spending(session),
                     conversation=conversation,
@@ -266,6 +291,18 @@ class Agent(Settings[ContextT]):
                 stack.callback(run.spending.end)
                 yield run
                 run.emit.raise_fault()
+
+
+async def run_durably(
+    agent: Agent[Any],
+    prompt: UserInput,
+    conversation: Conversation,
+    options: RunOptions[Any],
+    output: JsonSchema | None,
+    inbox: Inbox,
+) -> Result[Any]:
+    """`Agent.run` for a caller whose input is all data, and who steers without a stream."""
+    return await agent._drive(agent._session, prompt, conversation, output, options, inbox=inbox)
 
 
 def _or_new(conversation: Conversation | None) -> Conversation:

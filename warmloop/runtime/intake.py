@@ -8,25 +8,39 @@ from warmloop.conversation.errors import ConversationError
 from warmloop.policies.unanswered import input_to_withdraw
 from warmloop.runtime.calls.gate import decided
 from warmloop.runtime.calls.scheduling import abandon_calls
+from warmloop.runtime.output import JsonSchema, Output
 from warmloop.runtime.run import Run
 
 _CANCELLED = Note("[The user cancelled the request above. Do no more of it, unless they ask for that again.]")
 
 
-async def take_input(run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str]) -> None:
+def take_input(run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str]) -> None:
     if prompt and approvals:
         raise ConversationError("give a prompt or approvals, not both: a new prompt refuses the waiting calls")
-    terms = Terms(run.permissions.only, run.output.name if run.output else None)
+    if not (prompt or run.output) and run.terms.output_schema:
+        run.output = Output(JsonSchema(run.terms.output_schema))
+    name, schema = (run.output.name, run.output.given_schema) if run.output else (None, None)
+    terms = replace(run.terms, only_tools=run.permissions.only, output=name, output_schema=schema)
     if prompt:
         _take_prompt(run, replace(prompt, terms=terms))
     else:
         _resume(run, terms, approvals)
-    await run.save()
+
+
+def take_steers(run: Run) -> None:
+    """Give the model what the user has said during the run, in the place of the calls that haven't started."""
+    abandon_calls(run)
+    for steer in run.state.steers.copy():
+        if withdrawal := input_to_withdraw(run.state, is_replaced=False):
+            run.record(withdrawal)
+        run.record(Prompt(steer.content, steers=True))
 
 
 def _take_prompt(run: Run, prompt: Prompt) -> None:
     """A new prompt takes the place of whatever was still to be done, and of input that could get no answer."""
     state = run.state
+    if state.steers:  # their run ended before it could read them
+        take_steers(run)
     last = state.prompt.entry if state.prompt else None
     is_same = isinstance(last, Prompt) and last.content == prompt.content
     if is_same and isinstance(last, Prompt) and last.background == prompt.background and state.needs_reply:

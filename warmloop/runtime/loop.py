@@ -16,12 +16,15 @@ from warmloop.conversation.rendering import render
 from warmloop.conversation.result import Result, Status, ToolCall
 from warmloop.policies.progress import EMPTY_REPLIES_TO_STOP, empty_replies, keeps_failing
 from warmloop.runtime import output
+from warmloop.runtime.api.errors import RequestError
 from warmloop.runtime.cache.refresh import Refresher, refresher
 from warmloop.runtime.calls.scheduling import answer_calls
 from warmloop.runtime.context.compaction import compact_now
-from warmloop.runtime.intake import take_input
+from warmloop.runtime.intake import take_input, take_steers
 from warmloop.runtime.run import Run
 from warmloop.runtime.spending import OverBudgetError
+from warmloop.runtime.steering import Inbox
+from warmloop.runtime.terms import fall_back
 from warmloop.runtime.turn import take_turn
 
 _ENDINGS: dict[str | None, Status] = {
@@ -36,25 +39,29 @@ _ENDINGS: dict[str | None, Status] = {
 
 
 async def drive(
-    run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str], resumed_after: float | None
+    run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str], resumed_after: float | None, inbox: Inbox
 ) -> Result[Any]:
     if resumed_after is not None and not (isinstance(resumed_after, int | float) and resumed_after >= 0):
         raise ConfigError(f"resumed_after must be a number of seconds, zero or more, not {resumed_after!r}")
     start = len(run.conversation.entries)
     try:
-        await take_input(run, prompt, approvals)
+        take_input(run, prompt, approvals)
+        inbox.open(run)
+        await run.save()
         if resumed_after is not None:
             _count_since_prompt(run)
-        status = await _within_limits(run, elapsed=resumed_after or 0.0)
+        status = await _within_limits(run, inbox, elapsed=resumed_after or 0.0)
     except anyio.get_cancelled_exc_class():
         if run.state.needs_reply or run.state.pending:
             run.record(Interruption("cancelled"))
         raise
+    finally:
+        inbox.close()
     await run.save()
     return _result(run, status, start)
 
 
-async def _within_limits(run: Run, elapsed: float) -> Status:
+async def _within_limits(run: Run, inbox: Inbox, elapsed: float) -> Status:
     limit = run.settings.max_seconds
     with anyio.move_on_after(None if limit is None else limit - elapsed):
         async with refresher(run) as keep_warm:
@@ -62,29 +69,45 @@ async def _within_limits(run: Run, elapsed: float) -> Status:
                 return await _loop(run, keep_warm, started=run.settings.clock() - elapsed)
             except OverBudgetError:
                 return "max_cost"
+            finally:
+                inbox.close()
     return "max_seconds"
 
 
 async def _loop(run: Run, keep_warm: Refresher, started: float) -> Status:
     state, settings = run.state, run.settings
     while True:
+        if state.is_steered:
+            take_steers(run)
+            await run.save()
         if state.pending:
             with run.spending.enclosing():
                 await keep_warm.during(answer_calls(run))
+            if state.is_steered:
+                continue
             if state.pending:
                 return "approval_required"
             if keeps_failing(state):
                 return "no_progress"
-        if not state.needs_reply and (status := await _ending(run)):
+        status = None if state.needs_reply else await _ending(run)
+        if state.steers:
+            continue
+        if status:
             return status
         if limit := run.spending.limit_reached(settings.clock() - started):
             return limit
-        await take_turn(run)
+        try:
+            await take_turn(run)
+        except RequestError as error:
+            if not await fall_back(run, error.failure):
+                raise
 
 
 def _count_since_prompt(run: Run) -> None:
     """Count towards the limits what earlier attempts at the last prompt have logged."""
-    for entry in takewhile(lambda each: not isinstance(each, Prompt), reversed(run.conversation.entries)):
+    for entry in takewhile(
+        lambda each: not isinstance(each, Prompt) or each.steers, reversed(run.conversation.entries)
+    ):
         if isinstance(entry, Reply | SideRequest):
             run.spending.carry_over(entry)
 

@@ -4,24 +4,50 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from warmloop.conversation.encoding import Json, to_text
+from warmloop.conversation.encoding import Json, from_model, to_text
 from warmloop.conversation.errors import ConfigError
 from warmloop.tools.schema.arguments import describe_problems
 from warmloop.tools.schema.strict import mark_strict
+from warmloop.tools.schema.wire import InvalidArgumentsError, UnusableToolError, WireTool
 
 ATTEMPTS = 3
 
 
+class JsonSchema:
+    """An output type that is given as data. It is mended and checked as a tool's schema is."""
+
+    def __init__(self, given: Json) -> None:
+        if given.get("type") != "object":
+            raise ConfigError("an output schema must have the type `object`")
+        try:
+            self.given, self.wire = given, WireTool("output", "", given)
+        except UnusableToolError as error:
+            raise ConfigError(f"the output schema can't be used: {error}") from None
+
+    def validate_json(self, text: str) -> Json:
+        try:
+            value = from_model(text)
+        except (ValueError, RecursionError):
+            value = None
+        return self.wire.check(value)
+
+
 class Output:
-    def __init__(self, kind: type[Any]) -> None:
+    def __init__(self, kind: type[Any] | JsonSchema) -> None:
         if isinstance(kind, dict):  # pydantic would read it as a schema of its own kind
             raise ConfigError("output must be a type, such as a pydantic model, not a dict")
-        try:
-            self._adapter = TypeAdapter(kind)
-            schema = self._adapter.json_schema()
-        except PydanticUserError as error:
-            raise ConfigError(f"the output type {kind!r} has no JSON schema: {error.message}") from error
-        self.name = getattr(kind, "__name__", str(kind))
+        self._adapter: TypeAdapter[Any] | JsonSchema
+        self.given_schema: Json | None = None
+        if isinstance(kind, JsonSchema):
+            self._adapter, self.given_schema, self.name = kind, kind.given, "object"
+            schema = kind.wire.definition["input_schema"]
+        else:
+            try:
+                self._adapter = TypeAdapter(kind)
+                schema = self._adapter.json_schema()
+            except PydanticUserError as error:
+                raise ConfigError(f"the output type {kind!r} has no JSON schema: {error.message}") from error
+            self.name = getattr(kind, "__name__", str(kind))
         self.format: Json | None = None
         """For `output_config`, unless the API's grammar can't express the type."""
         [constrained] = mark_strict([{"input_schema": schema}])
@@ -36,10 +62,13 @@ class Output:
         try:
             self.value = self._adapter.validate_json(_unfenced(text))
         except ValidationError as error:
-            self.failures += 1
             problems = describe_problems([(problem["loc"], problem["msg"]) for problem in error.errors()])
-            return f"That answer doesn't fit its schema:{problems.partition(':')[2]}\nGive it again, as JSON alone."
-        return None
+        except InvalidArgumentsError as error:
+            problems = str(error)
+        else:
+            return None
+        self.failures += 1
+        return f"That answer doesn't fit its schema:{problems.partition(':')[2]}\nGive it again, as JSON alone."
 
 
 def _unfenced(text: str) -> str:

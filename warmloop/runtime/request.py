@@ -24,6 +24,7 @@ from warmloop.policies.progress import within_window
 from warmloop.runtime.api.endpoint import AFFINITY_HEADER
 from warmloop.runtime.api.errors import RequestError
 from warmloop.runtime.api.stream import StreamReader
+from warmloop.runtime.arguments import RealNames
 from warmloop.runtime.billing import bill_for, likely_usage
 from warmloop.runtime.run import Run
 from warmloop.runtime.settings import Settings
@@ -185,7 +186,8 @@ async def send_once(run: Run, request: Request, on_start: Callable[[], None] = l
     run.emit.raise_fault()
     run.spending.require_budget()
     await anyio.lowlevel.checkpoint_if_cancelled()
-    reader, at = StreamReader(run.emit if run.emit and request.purpose == "turn" else None), run.settings.clock()
+    is_read = bool(run.emit) and request.purpose == "turn"
+    reader, at = StreamReader(RealNames(run.emit, run.state.known) if is_read else None), run.settings.clock()
     with run.observer.chat(request.purpose, run.state) as span:
 
         def bill_so_far() -> Bill | None:
@@ -202,7 +204,8 @@ async def send_once(run: Run, request: Request, on_start: Callable[[], None] = l
             received = await run.session.endpoint.stream(request.body, request.headers, reader, begin)
         except BaseException as error:
             if message := reader.message or _unseen_response(run, request, error):
-                run.record(SideRequest("discarded", _bill(run, request, message, at, span)))
+                text = reader.text() if is_read and isinstance(error, anyio.get_cancelled_exc_class()) else ""
+                run.record(SideRequest("discarded", _bill(run, request, message, at, span), text))
             raise
         finally:
             if run.tracker:

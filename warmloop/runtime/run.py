@@ -7,7 +7,7 @@ from typing import Any
 
 import anyio
 
-from warmloop.conversation.entries import Entry, Reply, SideRequest
+from warmloop.conversation.entries import Entry, Reply, SideRequest, Terms
 from warmloop.conversation.errors import WarmloopError
 from warmloop.conversation.events import events_of
 from warmloop.conversation.log import Conversation
@@ -31,6 +31,8 @@ class Run:
     conversation: Conversation
     permissions: Permissions
     spending: Spending
+    terms: Terms = field(default_factory=Terms)
+    """Those that it began with."""
     context: Any = None
     output: Output | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -43,6 +45,8 @@ class Run:
     next_summary_turn: int = 0
     tools_checked: object = None
     """The versions of the catalog and the context that were last compared."""
+    asking: set[anyio.CancelScope] = field(default_factory=set)
+    """Around each wait for an approval, which a message from the user ends."""
     _saving: anyio.Lock = field(default_factory=anyio.Lock)
 
     @property

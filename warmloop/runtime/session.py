@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from warmloop.conversation.encoding import Json
+from warmloop.conversation.entries import Terms
 from warmloop.conversation.memo import Memoizing
 from warmloop.policies.models import Model, model_named
 from warmloop.runtime.api.endpoint import Endpoint, default_client
@@ -22,6 +23,8 @@ from warmloop.tools.tool import Tool
 
 log = get_logger(__name__)
 
+RUN_SETTINGS = ("max_turns", "max_cost", "max_seconds", "model", "effort", "metadata")
+
 
 @dataclass(eq=False)
 class Session(Memoizing):
@@ -35,6 +38,20 @@ class Session(Memoizing):
     """The ids of tools that the API would reject, or has."""
     loop: Loop = field(default_factory=Loop.current)
     """Where it was opened. Its connections and locks work nowhere else."""
+
+    base: "Session | None" = None
+    """The agent's own session, if this is one run's view of it."""
+
+    def under(self, terms: Terms) -> "Session":
+        """The same connections and tools, with a run's own settings."""
+        base = self.base or self
+        changes = {name: value for name in RUN_SETTINGS if (value := getattr(terms, name)) is not None}
+        if base.settings.fallback_model and terms.overloaded == (terms.model or base.settings.model):
+            changes["model"] = base.settings.fallback_model
+        if not changes:
+            return base
+        settings = base.settings.for_run(changes)
+        return base.sibling(base=base, settings=settings, knowledge=knowledge_of(base.endpoint.url, settings.model))
 
     @property
     def tools_version(self) -> object:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Generic, Literal, TypeAlias, TypeVar, get_args
+from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, get_args
 
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Delivery, Ttl
@@ -36,6 +36,8 @@ _FIELDS_OF_THE_LOG = ("model", "system", "tools", "messages", "stream", "cache_c
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Settings(Memoizing, Generic[ContextT]):
     model: str = "claude-sonnet-5-6"
+    fallback_model: str | None = None
+    """Takes over a conversation whose model is still overloaded after `max_retries`."""
     system: str = ""
     name: str = "agent"
     """What traces and metrics call the agent."""
@@ -144,6 +146,15 @@ class Settings(Memoizing, Generic[ContextT]):
     def _check_choice(self, name: str, choices: Sequence[str]) -> None:
         if (value := getattr(self, name)) not in choices:
             raise ConfigError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+    def for_run(self, changes: Mapping[str, Any]) -> Self:
+        """These settings with a run's own. Unlike `dataclasses.replace`, it doesn't read the tools again."""
+        if changes.get("model", self.model) != self.model:  # these describe the agent's own model
+            changes = {**changes, "real_model": None, "prices": None, "context_window": None}
+        other = self.sibling(**changes)
+        vars(other).pop("limits", None)
+        other._check_numbers()
+        return other
 
     def narrowed(self, only: Iterable[str] | None) -> Permissions:
         """The permissions of one run. What the API runs by itself is in the prefix, so no run can leave it out."""

@@ -25,7 +25,7 @@ class Spending:
         self.nested: deque[Bill] = deque()
         """The bills of runs inside this one that its log doesn't have yet. They may come from other threads."""
         self._has_ended = False
-        self._session, self._outer = session, _enclosing.get()
+        self.session, self._outer = session, _enclosing.get()
         self._dollars = 0.0
         """What counts towards `max_cost`."""
 
@@ -56,7 +56,7 @@ class Spending:
         self._charge(entry.bill)
 
     def limit_reached(self, seconds: float = 0) -> Status | None:
-        own = self._session.settings.limits.reached(self.turns, self._dollars, seconds)
+        own = self.session.settings.limits.reached(self.turns, self._dollars, seconds)
         return own or ("max_cost" if self._is_over_budget() else None)
 
     def require_budget(self) -> None:
@@ -65,12 +65,12 @@ class Spending:
             raise OverBudgetError
 
     def _is_over_budget(self) -> bool:
-        return any(each._session.settings.limits.reached(0, each._dollars, 0) for each in (self, *self._outer_runs()))
+        return any(each.session.settings.limits.reached(0, each._dollars, 0) for each in (self, *self._outer_runs()))
 
     def _charge(self, bill: Bill) -> None:
         """An estimate stands in for a cost that is unknown, so that the limit always fires."""
         guess = Usage(bill.estimated_tokens, output_tokens=bill.usage.output_tokens or 0)
-        model = self._session.model
+        model = self.session.model
         self._dollars += bill.cost if bill.cost is not None else model.scaled(bill.price_factor).cost(guess) or 0.0
 
     def _outer_runs(self) -> Iterator["Spending"]:

@@ -50,6 +50,10 @@ class Observer:
         self._unused: set[str] = set()
         self._bills: list[Bill] = []
 
+    def note_model(self, model: str) -> None:
+        """The run's later requests are for another model."""
+        self._common["gen_ai.request.model"] = model
+
     @contextmanager
     def run(self) -> Iterator[None]:
         bound, conversation = get_contextvars(), self._conversation_id

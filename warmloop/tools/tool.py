@@ -1,6 +1,7 @@
 """A tool is its definition as the author gave it, and a handler. Only `Tool.wire` knows the API's rules."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field
@@ -38,6 +39,19 @@ class CallContext(Generic[ContextT]):
     call_id: str
     """The same each time this call is tried, so it can serve as an idempotency key."""
     conversation_id: str
+    on_progress: Callable[[str, float | None, float | None], None] | None = field(
+        default=None, repr=False, compare=False
+    )
+    """Set by the run, if anyone listens to it."""
+
+    def progress(self, message: str = "", *, done: float | None = None, total: float | None = None) -> None:
+        """Tell the run's listeners how far the call is. Any thread may call this."""
+        if self.on_progress:
+            self.on_progress(str(message), _finite(done), _finite(total))
+
+
+def _finite(number: float | None) -> float | None:
+    return float(number) if number is not None and math.isfinite(number) else None
 
 
 class ToolServer:

@@ -1,7 +1,8 @@
 """The HTTP API. Every route but the health checks learns its principal first, and can reach nothing of another's."""
 
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+import uuid
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -14,8 +15,11 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from starlette.types import Scope
 
 from warmloop.conversation.encoding import to_bytes
-from warmloop.conversation.errors import ConversationError
+from warmloop.conversation.entries import Steer
+from warmloop.conversation.errors import ConfigError, ConversationError
 from warmloop.conversation.log import Conversation
+from warmloop.runtime.output import JsonSchema
+from warmloop.tools.content import prompt_content
 from warmloop.tools.threads import in_thread
 from warmloop.worker import conversations, detail, limits, origins, shapes
 from warmloop.worker.access import OPERATOR, Principal, RefusalError
@@ -62,6 +66,14 @@ class _GuardedRoute(APIRoute):
             return await handle(Request(request.scope, limits.bounded_body(request, backend.max_body_bytes)))
 
         return guarded
+
+
+@contextmanager
+def _as_invalid() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, ConversationError) as error:
+        raise RefusalError(422, str(error)) from None
 
 
 def _problems(causes: dict[int, str]) -> dict[int | str, dict[str, Any]]:
@@ -113,11 +125,15 @@ async def send_message(
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
 ) -> shapes.Accepted:
     """Queue a run. The first message creates its conversation."""
-    content = message.model_dump(exclude_none=True)["content"]
+    content = message.model_dump(exclude_none=True, include={"content"})["content"]
+    extras = {name: value for name, value in message if name != "content" and value is not None}
+    if message.output_schema is not None:
+        with _as_invalid():
+            await in_thread(JsonSchema, message.output_schema)
     # Every attempt descends from this request's span. Where this worker records none, the caller's will do.
     propagator, carrier = TraceContextTextMapPropagator(), dict[str, str]()
     propagator.inject(carrier, None if trace.get_current_span().is_recording() else propagator.extract(request.headers))
-    submission = Submission(caller, name, content, idempotency_key, carrier)
+    submission = Submission(caller, name, content, idempotency_key, carrier, extras)
     run_id = await backend.database.write(backend.runs.submit, submission)
     backend.runs.engine.wake()
     return shapes.Accepted(run_id=run_id)
@@ -146,6 +162,27 @@ async def get_events(
         return Response(status_code=204)  # which stops a browser from connecting again
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
     return StreamingResponse(backend.watch.follow(run_id, last_event_id), 200, headers, "text/event-stream")
+
+
+@guarded.post(
+    "/v1/runs/{id}/steer",
+    status_code=202,
+    responses=_BAD_BODY | _MISSING | _problems({409: "The run has ended", 429: "Too many messages are waiting"}),
+)
+async def steer_run(
+    run_id: Name,
+    message: shapes.Steering,
+    backend: Running,
+    caller: Caller,
+    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
+) -> shapes.Accepted:
+    """Add a message to a run. The model reads it before any further call starts, and waiting calls are refused."""
+    with _as_invalid():
+        content = await prompt_content(message.model_dump(exclude_none=True)["content"])
+    steer = Steer(content, caller.scoped(idempotency_key) if idempotency_key else uuid.uuid4().hex)
+    await backend.database.write(backend.runs.steer, caller, run_id, steer)
+    backend.runs.engine.wake()
+    return shapes.Accepted(run_id=run_id)
 
 
 @guarded.post("/v1/runs/{id}/cancel", status_code=202, responses=_MISSING)
@@ -197,10 +234,8 @@ async def import_conversation(
     """Begin a conversation with a Messages API history."""
     if caller != OPERATOR:
         raise RefusalError(403, "a history holds results of tools, so only the application can import one")
-    try:
+    with _as_invalid():
         past = await in_thread(Conversation.from_messages, body.messages)
-    except ConversationError as error:
-        raise RefusalError(422, str(error)) from None
     return await origins.add(backend.database, caller, name, past)
 
 

@@ -8,27 +8,30 @@ import asyncio
 import inspect
 import json
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 import anyio
+import sqlalchemy as sa
 import structlog
 from anyio.abc import TaskStatus
 from opentelemetry import context as otel_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from warmloop.conversation.entries import Interruption, SideRequest
+from warmloop.conversation.entries import Interruption, SideRequest, Steer
 from warmloop.conversation.errors import WarmloopError
 from warmloop.conversation.events import Event, RunFinished
 from warmloop.conversation.log import Conversation
-from warmloop.runtime.agent import Agent, RunOptions
+from warmloop.runtime.agent import Agent, RunOptions, run_durably
+from warmloop.runtime.output import JsonSchema
+from warmloop.runtime.steering import Inbox
 from warmloop.runtime.store import BillSoFar
 from warmloop.runtime.tasks import background_tasks
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.threads import in_thread
-from warmloop.worker import journal
+from warmloop.worker import journal, steering
 from warmloop.worker.conversations import stored_log
 from warmloop.worker.database import Database, UnavailableError
 from warmloop.worker.journal import Progress, SupersededError
@@ -74,6 +77,7 @@ class Attempt:
         self._has_events = anyio.Event()
         self._bill_so_far: BillSoFar | None = None
         self._next_bill_at = 0.0
+        self._has_steers = anyio.Event()
         self._writing = anyio.Lock(fast_acquire=True)
         self._has_advanced = anyio.Event()
         """A tool has succeeded since the run's last crash, which ends its quarantine."""
@@ -140,7 +144,8 @@ class Attempt:
         return ending
 
     async def _converse(self, run: Row) -> Ending:
-        if not (stored := await self._persist(lambda: self._database.read(stored_log, run.conversation))):
+        stored, steers = await self._persist(lambda: self._database.read(_log_and_steers, run))
+        if not stored:
             raise SupersededError("the conversation has been deleted")
         self._conversation = await in_thread(Conversation.from_json, *stored)
         given = json.loads(run.input or "{}")
@@ -150,10 +155,26 @@ class Attempt:
         options = await chosen if inspect.isawaitable(chosen) else chosen
         options = {**options, "store": self, "on_event": self._hear, "approvals": given.get("approvals", {})}
         options["resumed_after"], self._started = run.seconds, anyio.current_time() - run.seconds
+        options["background"] = "\n".join(filter(None, [options.get("background"), given.get("background")]))
+        output = await in_thread(JsonSchema, given["output_schema"]) if "output_schema" in given else None
+        inbox = Inbox(steers)
         async with background_tasks() as tasks:
             tasks.start_soon(self._publish_events)
-            result = await self._shop.agent.run(given.get("content"), self._conversation, **options)
-        return Ending(result.status, result.text, result.pending)
+            tasks.start_soon(self._pass_steers, inbox, {steer.key for steer in steers})
+            result = await run_durably(
+                self._shop.agent, given.get("content"), self._conversation, options, output, inbox
+            )
+        return Ending(result.status, result.text, result.pending, output=result.output)
+
+    async def _pass_steers(self, inbox: Inbox, passed: set[str]) -> None:
+        """One that the run is too far along to take stays in its table, and queues the run again."""
+        while True:
+            await self._has_steers.wait()
+            self._has_steers = anyio.Event()
+            for steer in await self._persist(lambda: self._database.read(steering.waiting, self._progress.run)):
+                if steer.key not in passed:
+                    passed.add(steer.key)
+                    await inbox.put(steer)
 
     async def _bring_up_to_date(self, run: Row, head: str, *, has_prompt: bool) -> None:
         """Name the format that is about to be written, and log a cancellation that no attempt was there to see."""
@@ -214,6 +235,8 @@ class Attempt:
             self._stop("successor")
         elif run.cancelling:
             self._stop("client")
+        elif run.has_steers:
+            self._has_steers.set()
 
     async def _write(self, change: Callable[..., T], *args: object, **kwargs: object) -> T:
         return await self._persist(lambda: self._database.write(change, *args, **kwargs))
@@ -226,3 +249,7 @@ class Attempt:
                 if self._is_leaving:
                     raise
             await anyio.sleep(_RETRY_SECONDS)
+
+
+def _log_and_steers(connection: sa.Connection, run: Row) -> tuple[tuple[str, Sequence[str]] | None, list[Steer]]:
+    return stored_log(connection, run.conversation), steering.waiting(connection, run.id)

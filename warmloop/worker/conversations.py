@@ -42,7 +42,7 @@ def stored_conversations(url: str) -> Iterator[Conversation]:
         if database.file and not database.file.is_file():
             raise ConfigError(f"there is no database at {database.file}")
         with database.transaction() as connection:
-            if not schema.exists(connection):
+            if not schema.version_in(connection):
                 raise ConfigError("no worker has used this database")
             ids = connection.scalars(sa.select(conversations.c.id).order_by(conversations.c.created_at)).all()
         for log_id in ids:

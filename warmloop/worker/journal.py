@@ -15,10 +15,11 @@ from typing import Self
 
 import sqlalchemy as sa
 
-from warmloop.conversation.entries import Answer, Decision, Entry, Prompt, Reply, SideRequest
+from warmloop.conversation.entries import Answer, Decision, Entry, Prompt, Reply, SideRequest, Steer
 from warmloop.conversation.errors import WarmloopError
 from warmloop.conversation.log import entry_to_json
 from warmloop.conversation.usage import Total, Usage
+from warmloop.worker import steering
 from warmloop.worker.schema import Row, conversations, entries, events, runs
 from warmloop.worker.shapes import StoredEvent, as_json
 
@@ -122,6 +123,8 @@ def append(
         placed = enumerate(lines, before.log_length)
         rows = [{"conversation": before.conversation, "position": n, "entry": line} for n, line in placed]
         connection.execute(_ADD_ENTRIES, rows)
+    if keys := [entry.key for entry in new_entries if isinstance(entry, Steer)]:
+        steering.mark_logged(connection, before.run, keys)
     if new_events:
         numbered = enumerate(new_events, before.last_event + 1)
         connection.execute(_ADD_EVENTS, [{"run": before.run, "number": n, **each._asdict()} for n, each in numbered])

@@ -8,20 +8,22 @@ To keep this true, all that adds or ends a run first locks its conversation.
 import json
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from warmloop.conversation.encoding import Json, digest
+from warmloop.conversation.entries import Steer
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.result import ToolCall
 from warmloop.conversation.usage import Usage
 from warmloop.worker import conversations as reading
+from warmloop.worker import steering
 from warmloop.worker.access import Principal, RefusalError
 from warmloop.worker.engine import Engine
 from warmloop.worker.origins import log_id_for
-from warmloop.worker.schema import Now, Row, conversations, entries, events, runs
+from warmloop.worker.schema import Now, Row, conversations, entries, events, runs, steers
 from warmloop.worker.shapes import RunStatus, as_json
 
 MAX_UNFINISHED_PER_CONVERSATION = 100
@@ -38,6 +40,7 @@ class Ending:
     text: str = ""
     pending: tuple[ToolCall, ...] = ()
     error: str | None = None
+    output: Json | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +50,8 @@ class Submission:
     content: str | list[Json]
     idempotency_key: str | None
     trace: Mapping[str, str]
+    extras: Json = field(default_factory=dict)
+    """The rest of the run's input, such as `background`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +60,7 @@ class Runs:
     max_queued: int
 
     def submit(self, connection: sa.Connection, message: Submission) -> str:
-        request = digest([message.conversation_name, message.content])
+        request = digest([message.conversation_name, message.content, *message.extras.items()])
         key = message.idempotency_key and message.principal.scoped(message.idempotency_key)
         conversation = _open_conversation(connection, message.principal, message.conversation_name)
         if key and (earlier := connection.execute(_BY_KEY, {"key": key}).first()):
@@ -76,7 +81,7 @@ class Runs:
             "trace": as_json(message.trace),
             "idempotency_key": key,
             "request_digest": request,
-            "input": as_json({"content": message.content}),
+            "input": as_json({"content": message.content, **message.extras}),
             "job": None if ahead else self.engine.enqueue(connection, conversation, is_resumed=False),
         }
         try:
@@ -94,6 +99,16 @@ class Runs:
         if unknown := approvals.keys() - {call["id"] for call in json.loads(run.ending)["pending"]}:
             raise RefusalError(409, f"no call awaits approval under the id {min(unknown)[:200]!r}")
         self._queue(connection, run, input=as_json({"approvals": approvals}), ending="{}", waiting_since=Now())
+
+    def steer(self, connection: sa.Connection, principal: Principal, run_id: str, steer: Steer) -> None:
+        run = _locked_for(connection, principal, run_id)
+        if steering.is_repeat(connection, run.id, steer):
+            return
+        if run.cancelling or run.status not in ("queued", "running", "approval_required"):
+            raise RefusalError(409, "the run has ended, so send this as a new message")
+        steering.add(connection, run.id, steer)
+        if run.status == "approval_required":
+            self._queue(connection, run, ending="{}", waiting_since=Now())
 
     def cancel(self, connection: sa.Connection, principal: Principal, run_id: str) -> None:
         """A run under way is ended by its worker, so that the next one can't begin while it still acts."""
@@ -130,6 +145,10 @@ class Runs:
         _update(connection, run, status="queued", job=job, **changes)
 
     def _end(self, connection: sa.Connection, run: Row, ending: Ending) -> None:
+        if unread := steering.waiting(connection, run.id):
+            if ending.status not in ("failed", "cancelled") and not run.cancelling:
+                return self._queue(connection, run)  # they came as the attempt was ending
+            steering.leave_to_next_run(connection, run, unread)
         is_pause, number = ending.status == "approval_required", run.last_event + 1
         changes = {"status": ending.status, "ending": as_json(ending), "last_event": number, "job": None}
         connection.execute(_PAUSE if is_pause else _FINISH, {"run": run.id, **changes})
@@ -139,6 +158,7 @@ class Runs:
         following = connection.execute(_OLDEST_UNFINISHED, {"of": run.conversation}).first()
         if following and following.status == "queued" and following.job is None:
             self._queue(connection, following, waiting_since=Now())
+        return None
 
 
 def delete_conversation(connection: sa.Connection, principal: Principal, name: str) -> str:
@@ -149,6 +169,7 @@ def delete_conversation(connection: sa.Connection, principal: Principal, name: s
     own_runs = sa.select(runs.c.id).where(runs.c.conversation == conversation)
     connection.execute(own_runs.with_for_update()).all()  # waits for any append that has begun
     connection.execute(events.delete().where(events.c.run.in_(own_runs)))
+    connection.execute(steers.delete().where(steers.c.run.in_(own_runs)))
     connection.execute(runs.delete().where(runs.c.conversation == conversation))
     connection.execute(entries.delete().where(entries.c.conversation == conversation))
     connection.execute(conversations.delete().where(conversations.c.id == conversation))

@@ -11,7 +11,8 @@ from sqlalchemy.sql.expression import FunctionElement
 
 from warmloop.conversation.errors import ConfigError
 
-VERSION = 1
+VERSION = 2
+"""Version 2 adds the table `steers`."""
 _CREATION_LOCK = int.from_bytes(b"warmloop")
 
 Row: TypeAlias = sa.Row[*tuple[Any, ...]]
@@ -81,6 +82,15 @@ events = _table(
     sa.Column("data", sa.Text, nullable=False),
 )
 
+steers = _table(
+    "steers",
+    sa.Column("run", sa.Text, primary_key=True),
+    sa.Column("key", sa.Text, primary_key=True),
+    sa.Column("number", sa.Integer, nullable=False),
+    sa.Column("request_digest", sa.Text, nullable=False),
+    sa.Column("entry", sa.Text),  # until the log has it
+)
+
 workers = _table(
     "workers",
     sa.Column("id", sa.Text, primary_key=True),
@@ -108,15 +118,16 @@ def _sqlite_now(*_: Any, **__: Any) -> str:
 def create(connection: sa.Connection) -> None:
     if connection.dialect.name == "postgresql":
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_CREATION_LOCK)))
-    if not exists(connection):
-        metadata.create_all(connection)
+    if version_in(connection) != VERSION:
+        metadata.create_all(connection)  # those that are missing, which is all that a migration has needed so far
+        connection.execute(version.delete())
         connection.execute(version.insert().values(version=VERSION))
 
 
-def exists(connection: sa.Connection) -> bool:
-    """Whether the tables are there. Those of a later version are refused."""
+def version_in(connection: sa.Connection) -> int | None:
+    """The version of the tables, if they are there. A later one is refused."""
     if not sa.inspect(connection).has_table(version.name):
-        return False
-    if (found := connection.scalar(sa.select(version.c.version))) != VERSION:
+        return None
+    if (found := connection.scalar(sa.select(version.c.version))) not in range(1, VERSION + 1):
         raise ConfigError(f"the database has schema version {found}, and this warmloop reads up to {VERSION}")
-    return True
+    return int(found)

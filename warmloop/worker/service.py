@@ -52,7 +52,7 @@ class Worker(anyio.AsyncContextManagerMixin):
     By default, requests need the worker's bearer token, and share the principal `None`.
     """
     run_options: Callable[[Any], RunOptions[Any] | Awaitable[RunOptions[Any]]] = _principal_as_context
-    """Gives a principal's `context`, `only_tools`, `background` and `extra_headers`, anew for each attempt."""
+    """Gives a principal's `context`, `only_tools`, limits and other options of a run, anew for each attempt."""
     concurrency: int = 100
     max_queued: int = 10_000
     max_body_bytes: int = 8 * 2**20

@@ -74,8 +74,13 @@ class DocumentBlock(_Input):
 Block: TypeAlias = Annotated[TextBlock | ImageBlock | DocumentBlock, Field(discriminator="type")]
 
 
-class NewMessage(_Input):
+class Steering(_Input):
     content: Text | Annotated[list[Block], Field(min_length=1, fail_fast=True)]
+
+
+class NewMessage(Steering):
+    background: str | None = None
+    output_schema: Json | None = None
 
 
 def _names_no_file(value: Any) -> Any:
@@ -118,6 +123,7 @@ class Run(BaseModel):
     conversation_id: str
     status: RunStatus
     text: str = ""
+    output: Json | None = None
     usage: Usage
     cost: float | None
     pending: list[ToolCall] = []

@@ -10,17 +10,19 @@ import sqlalchemy as sa
 
 from warmloop.worker.conversations import events_after
 from warmloop.worker.database import Database, UnavailableError
-from warmloop.worker.schema import runs
+from warmloop.worker.schema import runs, steers
 
 KEEP_ALIVE_SECONDS = 15.0
 _POLL_SECONDS = 0.1
 _IDS_PER_QUERY = 5000
+_HAS_STEERS = sa.exists().where(steers.c.run == runs.c.id, steers.c.entry.is_not(None))
 
 
 class Sighting(NamedTuple):
     job: str | None
     cancelling: bool
     last_event: int
+    has_steers: bool
 
 
 Watcher = Callable[[Sighting | None], None]
@@ -101,5 +103,5 @@ def _listed(by_run: dict[str, set[Watcher]], run_id: str, member: Watcher) -> It
 
 
 def _look(connection: sa.Connection, run_ids: list[str]) -> dict[str, Sighting]:
-    query = sa.select(*runs.c["id", "job", "cancelling", "last_event"]).where(runs.c.id.in_(run_ids))
+    query = sa.select(*runs.c["id", "job", "cancelling", "last_event"], _HAS_STEERS).where(runs.c.id.in_(run_ids))
     return {run_id: Sighting(*state) for run_id, *state in connection.execute(query).all()}

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pydantic_core import from_json
 
 from warmloop.conversation.encoding import Json, estimate_tokens, to_text
-from warmloop.conversation.events import Event, TextDelta, ThinkingDelta
+from warmloop.conversation.events import ArgumentsDelta, Event, TextDelta, ThinkingDelta
 from warmloop.runtime.api.call_input import InputError, read_input
 
 # For each type of delta that comes in many pieces: its field, the block's field that it extends, and its event.
@@ -86,7 +86,7 @@ class Block:
 
 
 class Content:
-    """The blocks of one message. Text and thinking go to `emit` as they arrive."""
+    """The blocks of one message. Text, thinking and arguments go to `emit` as they arrive."""
 
     def __init__(self, emit: Callable[[Event], None] | None) -> None:
         self.blocks: list[Block] = []
@@ -131,6 +131,8 @@ class Content:
             block.pieces.append(piece := piece if type(piece) is str else to_text(piece))
             if event and self._emit:
                 self._emit(event(piece))
+            elif self._emit and block.data["type"] == "tool_use" and block.data.get("name"):
+                self._emit(ArgumentsDelta(str(block.data.get("id") or ""), str(block.data["name"]), piece))
         return None
 
     def in_order(self) -> list[Block]:

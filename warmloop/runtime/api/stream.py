@@ -75,6 +75,11 @@ class StreamReader:
             usage = _with_estimated_output(usage, self._content.blocks)
         return self.message and self.message | {"content": [], "usage": usage}
 
+    def text(self) -> str:
+        """The text that has come so far, unless it is blank."""
+        text = "".join(block.finished()[0]["text"] for block in self._content.in_order() if block.streams == "text")
+        return text if text.strip() else ""
+
     def _start(self, message: Json) -> None:
         """A second `message_start` is a harmless repeat, unless the blocks then start again too."""
         self._may_restart = bool(self._content.blocks)

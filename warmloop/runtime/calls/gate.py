@@ -28,6 +28,7 @@ from warmloop.runtime.run import Run
 from warmloop.tools.schema.wire import InvalidArgumentsError
 from warmloop.tools.tool import Tool
 
+SPOKE_FIRST = "This call was not run, as the user spoke first."
 MAY_RACE = "This call was not run, because one before it may still be running."
 
 
@@ -41,7 +42,7 @@ class Cleared:
 
 @dataclass(frozen=True, slots=True)
 class Waiting:
-    """The call needs approval, and there is nobody here to ask."""
+    """The call needs approval, and there is nobody here to ask. Or the model has a message to read first."""
 
     call: ToolCall
 
@@ -58,12 +59,14 @@ async def find_tool(run: Run, name: str) -> Tool | None:
 
 async def admit(run: Run, tool: Tool, call: ToolCall, logged: Call | None) -> Cleared | Waiting | Outcome:
     """Decide whether a call may run. `logged` holds any earlier decision on it."""
+    if run.state.is_steered:
+        return Waiting(call)
     try:
         call = replace(call, arguments=plain_copy(await _checked_arguments(run, tool, call)))
         if (decision := _earlier_decision(call, logged)) is None and not _needs_approval(run.permissions, tool, call):
             return Cleared(call, partial(run_tool, run, tool, call))
         if decision is None and (approve := run.settings.approve):
-            decision = decided(call.id, await _awaited(approve, deepcopy(call), run.context))
+            decision = await _ask(run, approve, call)
     except Exception as error:
         return failed(call, error, "The call was not run, because a check on it failed")
 
@@ -76,6 +79,19 @@ async def admit(run: Run, tool: Tool, call: ToolCall, logged: Call | None) -> Cl
     if decision.approved:
         return Cleared(call, partial(run_tool, run, tool, call))
     return Outcome(call, failure(f"The user refused this call. {decision.reason}".strip()))
+
+
+async def _ask(run: Run, approve: Callable[..., Any], call: ToolCall) -> Decision | None:
+    """The application's decision, or `None` if the user has said something else instead."""
+    with anyio.CancelScope() as scope:
+        run.asking.add(scope)
+        try:
+            return (
+                None if run.state.is_steered else decided(call.id, await _awaited(approve, deepcopy(call), run.context))
+            )
+        finally:
+            run.asking.discard(scope)
+    return None
 
 
 async def _checked_arguments(run: Run, tool: Tool, call: ToolCall) -> Json:

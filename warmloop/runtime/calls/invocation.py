@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import threading
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ import anyio.to_thread
 from anthropic.lib.tools import ToolError as SdkToolError
 
 from warmloop.conversation.encoding import Json
+from warmloop.conversation.events import CallProgress
 from warmloop.conversation.result import ToolCall
 from warmloop.runtime.calls.results import failure, with_text_of_long_pdfs
 from warmloop.runtime.run import Run
@@ -32,6 +34,23 @@ class Outcome:
     value: str | Content | None = None
     """What the tool returned, whose type tells a script how to read the content."""
     may_be_running: bool = False
+
+
+class _Progress:
+    """Brings a call's progress to the run's own thread, until the call is over: its thread may outlive it."""
+
+    def __init__(self, run: Run, call: ToolCall) -> None:
+        self.is_over = False
+        self._run, self._call = run, call
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+
+    def __call__(self, message: str, done: float | None, total: float | None) -> None:
+        if self.is_over:
+            return
+        if threading.get_ident() == self._thread:
+            self._run.emit(CallProgress(self._call.id, self._call.tool, message, done, total))
+        else:
+            self._loop.call_soon_threadsafe(self, message, done, total)
 
 
 async def run_tool(run: Run, tool: Tool, call: ToolCall) -> Outcome:
@@ -59,7 +78,8 @@ def _drives_a_screen(run: Run, call: ToolCall) -> bool:
 
 
 async def _invoke(run: Run, tool: Tool, call: ToolCall, reader: ResultReader, timeout: float) -> Outcome:
-    token = running_call.set(CallContext(run.context, call.id, run.conversation.id))
+    progress = _Progress(run, call) if run.emit else None
+    token = running_call.set(CallContext(run.context, call.id, run.conversation.id, progress))
     try:
         with anyio.move_on_after(timeout) as scope:
             value = await reader.finish(await _call_handler(tool.handler, deepcopy(call.arguments), reader))
@@ -74,6 +94,8 @@ async def _invoke(run: Run, tool: Tool, call: ToolCall, reader: ResultReader, ti
         return failed(call, fault, "The tool failed")
     finally:
         running_call.reset(token)
+        if progress:
+            progress.is_over = True
     if scope.cancelled_caught:
         message = f"The call timed out after {timeout:g} seconds. Its outcome is unknown."
         return Outcome(call, failure(message), TimeoutError(message), may_be_running=not tool.read_only)

@@ -78,7 +78,7 @@ def abandon_calls(run: Run) -> None:
         name, arguments = _unwrap(logged.block)
         call = ToolCall(logged.id, found.tool if (found := run.state.known.get(name)) else name, arguments)
         is_denied = logged.request and not (logged.decision and logged.decision.approved)
-        why = "The user refused this call." if is_denied else "This call was not run, as the user spoke first."
+        why = "The user refused this call." if is_denied else gate.SPOKE_FIRST
         outcome = Outcome(call, failure(UNKNOWN_OUTCOME if logged.started else why), may_be_running=logged.started)
         gate.decline(run, outcome, _answer(run, _Job(logged, call, None), outcome))
 
@@ -143,6 +143,8 @@ async def _admit(run: Run, job: _Job, may_race: bool) -> _Verdict | Waiting:
 
 async def _perform(run: Run, job: _Job, verdict: _Verdict) -> bool:
     """Run a call if it may run, and log its answer. Returns whether it may still be running."""
+    if isinstance(verdict, Cleared) and run.state.is_steered:
+        return False
     if isinstance(verdict, str):
         try:
             await search(run, job.call.id, job.call.arguments)

@@ -36,7 +36,9 @@ async def run_script(run: Run, script: ToolCall) -> Outcome:
                 raise ToolError(gate.MAY_RACE)
             async with asking:
                 verdict = await gate.admit(run, tool, call, None)
-            if isinstance(verdict, Waiting):
+            if run.state.is_steered:
+                verdict = Outcome(call, failure(gate.SPOKE_FIRST))
+            elif isinstance(verdict, Waiting):
                 verdict = Outcome(call, failure("This call needs approval. Make it directly, not from code."))
             elif isinstance(verdict, Cleared) and not tool.read_only:
                 unfinished.add(call.id)  # and stays so if the script ends first

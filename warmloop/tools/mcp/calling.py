@@ -9,6 +9,7 @@ import anyio
 from mcp import MCPError, types
 from mcp.client import InputRequiredRoundsExceededError
 from mcp.client.oauth import OAuthError
+from mcp.shared.dispatcher import ProgressFnT
 from mcp.shared.exceptions import ConnectionClosedError
 from opentelemetry import trace
 from pydantic import ValidationError
@@ -25,7 +26,7 @@ from warmloop.tools.mcp.results import ServerResult, to_content
 from warmloop.tools.mcp.server import ServerError
 from warmloop.tools.mcp.session import MOST_QUOTED, SIDE_REQUEST_SECONDS, Session
 from warmloop.tools.threads import in_thread
-from warmloop.tools.tool import ToolError
+from warmloop.tools.tool import ToolError, running_call
 
 log = get_logger(__name__)
 
@@ -62,7 +63,7 @@ async def _send(session: Session, method: str, name: str, arguments: Json) -> tu
     with exchange() as seen:
         try:
             if method == CALL:
-                await session.client.call_tool(name, arguments)
+                await session.client.call_tool(name, arguments, progress_callback=_progress_callback(session))
             elif method == resources.READ:
                 await session.client.read_resource(arguments["uri"])
             else:
@@ -72,6 +73,17 @@ async def _send(session: Session, method: str, name: str, arguments: Json) -> tu
     if trace.get_current_span().is_recording():
         spans.annotate(_attributes(session, method, seen, failure))
     return seen, failure
+
+
+def _progress_callback(session: Session) -> ProgressFnT | None:
+    """A server sends progress only if asked, so it is asked only if someone listens."""
+    if not ((running := running_call.get(None)) and running.on_progress):
+        return None
+
+    async def report(progress: float, total: float | None, message: str | None) -> None:
+        running.progress(session.secrets.hide(message or "")[:MOST_QUOTED], done=progress, total=total)
+
+    return report
 
 
 def _attributes(session: Session, method: str, seen: Exchange, error: Exception | None) -> spans.Attributes:
