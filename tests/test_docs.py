@@ -52,6 +52,7 @@ async def test_examples_run(page, api, monkeypatch, tmp_path):
     servers = {"time": {"command": sys.executable, "args": ["-m", "mcp_server_time"]}}
     (tmp_path / ".mcp.json").write_text(json.dumps({"mcpServers": servers}))
     api.script = lambda turn: Say('{"urgent": true}')
+    api.expect = {"rewrites": 1} if page.name == "chat.md" else {}  # its edit
 
     names = the_readers_own(tmp_path)
     for example in examples(page):

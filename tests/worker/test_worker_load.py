@@ -128,7 +128,9 @@ async def test_a_large_conversation_is_sent_in_small_pieces(served, database, ma
     assert max(piece.count(b"event: call_finished") for piece in stream) == 1
     assert max(map(len, detail)) <= pages.PAGE_CHARACTERS + 1
     whole, [log] = shapes.ConversationDetail.model_validate_json(b"".join(detail)), stored_conversations(database)
-    assert [each.content[0]["text"] for each in whole.messages] == [
+    blocks = [each.content[0] for each in whole.messages]
+    assert [len(each["content"][0]["text"]) for each in blocks if each["type"] == "tool_result"] == [500_000] * 8
+    assert [each["text"] for each in blocks if each["type"] == "text"] == [
         said for each in prompts for said in (each, f"Done with {each[0]}.")
     ]
     assert [each.model_dump(mode="json") for each in whole.runs] == runs
