@@ -5,14 +5,11 @@ import json
 import shutil
 import subprocess
 import sys
-import threading
-import uuid
 from pathlib import Path
 
 import anyio
 import httpx2
 import pytest
-import uvicorn
 
 from warmloop.testing import Call, Say, Use
 
@@ -51,35 +48,16 @@ async def test_mcp_with_approvals(api, example, capsys, monkeypatch, tmp_path):
     assert b"A  notes.txt" in (await anyio.run_process(["git", "status", "--short"])).stdout
 
 
-async def test_web_service_loses_nothing_when_a_browser_leaves(api, example, free_tcp_port):
-    def reply(turn):
-        may_reply.wait(60)
-        return Say(f"Re: {turn.prompt}")
-
-    api.script, may_reply = reply, threading.Event()
-    service = example("web_service")
-    server = uvicorn.Server(uvicorn.Config(service.app, host="127.0.0.1", port=free_tcp_port, log_config=None))
-    stays, leaves = (f"/chats/{uuid.uuid4()}" for _ in range(2))
-    async with anyio.create_task_group() as tasks, httpx2.AsyncClient() as browser:
-        browser.base_url = f"http://127.0.0.1:{free_tcp_port}"
-        tasks.start_soon(server.serve)
-        while not server.started:  # noqa: ASYNC110
-            await anyio.sleep(0.01)
-        try:
-            async with browser.stream("POST", leaves, json={"prompt": "Bye"}):
-                assert (await browser.post(leaves, json={"prompt": "Too soon"})).status_code == 409
-            may_reply.set()
-            streamed = await browser.post(stays, json={"prompt": "Hello"})
-            for run in list(service.runs.values()):
-                await run
-            kept = await browser.get(leaves)
-        finally:
-            server.should_exit = True
-
-    messages = [json.loads(line[5:]) for line in streamed.text.splitlines() if line]
-    assert "".join(each.get("text", "") for each in messages) == "Re: Hello"
-    assert messages[-1] == {"status": "completed"}
-    assert kept.text == "User: Bye\n\nAssistant: Re: Bye"
+async def test_web_service(api, example, monkeypatch):
+    api.script, app = [Say("Hi")], example("web_service").app
+    monkeypatch.setenv("PROXY_SECRET", "dummy")
+    body = {"threadId": "t", "runId": "r", "messages": [{"id": "m", "role": "user", "content": "Hello"}]}
+    async with app, httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://service") as browser:
+        assert (await browser.post("/", json=body, headers={"x-user": "ann"})).status_code == 401
+        streamed = await browser.post("/", json=body, headers={"x-user": "ann", "x-proxy-secret": "dummy"})
+    sent = [json.loads(line[5:]) for line in streamed.text.splitlines() if line]
+    assert "".join(each["delta"] for each in sent if each["type"] == "TEXT_MESSAGE_CONTENT") == "Hi"
+    assert sent[-1]["result"] == {"status": "completed"}
 
 
 async def test_agent_as_tool(api, example, capsys):

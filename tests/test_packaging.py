@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.integration
 
 USES = {
+    "ag-ui": "from warmloop.ag_ui import AgUi",
     "code": "from warmloop.tools.sandbox import Sandbox; Sandbox()",
     "otlp": "from warmloop.telemetry.export import exporting\nwith exporting(): pass",
     "report": "import warmloop, warmloop.telemetry.report as r; r.write_report(warmloop.Conversation(), 'page.html')",

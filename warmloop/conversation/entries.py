@@ -1,6 +1,6 @@
 """Everything that a log can hold. These classes and their fields are the stored format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 from warmloop.conversation.blocks import THINKING, before_fallback, is_blank, text_of
@@ -82,6 +82,11 @@ class Terms:
     """This and the five before it take the place of the agent's settings."""
     overloaded: str | None = None
     """The model that the agent's fallback stands in for."""
+    client_tools: tuple[Json, ...] = ()
+    """The definitions of tools that the caller runs."""
+
+    def is_clients(self, tool: str) -> bool:
+        return any(each.get("name") == tool for each in self.client_tools)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +99,8 @@ class Prompt:
     """Whether this is the last prompt sent again before its run had ended. It enters the context only once."""
     steers: bool = False
     """Whether this is the oldest waiting `Steer`, now given to the model. The run goes on under its terms."""
+    tags: dict[str, str] = field(default_factory=dict)
+    """The application's own, such as its id for the message. The model never sees them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -200,6 +207,9 @@ class Decision:
     call_id: str
     approved: bool
     reason: str = ""
+    result: tuple[Json, ...] | None = None
+    """Of a tool that the caller runs."""
+    is_error: bool = False
 
 
 @dataclass(frozen=True, slots=True)

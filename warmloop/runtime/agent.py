@@ -36,7 +36,7 @@ from warmloop.runtime.tasks import background_tasks
 from warmloop.runtime.terms import chosen_terms
 from warmloop.runtime.turn import prepare_prefix
 from warmloop.tools.content import prompt_content
-from warmloop.tools.tool import ContextT, Tool
+from warmloop.tools.tool import Content, ContextT, Tool
 
 UserInput: TypeAlias = str | Sequence[Json] | None
 Listener: TypeAlias = Callable[[Event], None]
@@ -47,8 +47,12 @@ class RunOptions(TypedDict, Generic[ContextT], total=False):
     """For tools, hooks and per-user headers. The model never sees it."""
     background: str
     """Text that changes from run to run, such as the date. It goes before the prompt, after the prefix."""
-    approvals: Mapping[str, bool | str]
-    """For each waiting call's id: `True`, `False`, or the reason for a refusal."""
+    approvals: Mapping[str, bool | str | Content]
+    """For each waiting call's id: `True`, `False`, or the reason for a refusal. For a client tool, its result."""
+    client_tools: Sequence[Json]
+    """Definitions of tools that the caller runs. A call to one pauses the run."""
+    tags: dict[str, str]
+    """Kept with the prompt in the log, and never sent."""
     resumed_after: float
     """Seconds that the last prompt's run has taken so far. With it, that run's turns, cost and time count to limits."""
     only_tools: Iterable[str] | str
@@ -247,9 +251,11 @@ class Agent(Settings[ContextT]):
         listeners: Listeners | None = None,
         inbox: Inbox | None = None,
     ) -> Result[Any]:
-        prompt = None if given is None else Prompt(await prompt_content(given), options.get("background") or "")
+        content = None if given is None else await prompt_content(given)
         approvals, inbox = options.get("approvals") or {}, inbox or Inbox()
-        async with self._running(session, conversation, options, is_new=bool(prompt)) as run:
+        async with self._running(session, conversation, options, is_new=content is not None) as run:
+            background, tags = options.get("background") or "", dict(options.get("tags") or {})
+            prompt = None if content is None else Prompt(content, background, tags=tags)
             run.output, run.emit = None if output is None else Output(output), listeners or run.emit
             with run.observer.run():
                 result = await drive(run, prompt, approvals, options.get("resumed_after"), inbox)
@@ -303,6 +309,17 @@ async def run_durably(
 ) -> Result[Any]:
     """`Agent.run` for a caller whose input is all data, and who steers without a stream."""
     return await agent._drive(agent._session, prompt, conversation, output, options, inbox=inbox)
+
+
+def with_input(options: RunOptions[Any], given: Json) -> RunOptions[Any]:
+    """The application's options for a run, with what a client has sent for it as plain data."""
+    answers = given.get("approvals", {}).items()
+    merged = options.copy()
+    merged["approvals"] = {key: Content(**each) if isinstance(each, dict) else each for key, each in answers}
+    merged["background"] = "\n".join(filter(None, [options.get("background"), given.get("background")]))
+    if "client_tools" in given:
+        merged |= {"client_tools": given["client_tools"], "tags": given["tags"]}
+    return merged
 
 
 def _or_new(conversation: Conversation | None) -> Conversation:

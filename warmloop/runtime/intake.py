@@ -3,18 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from warmloop.conversation.entries import Note, Prompt, Resume, Terms
+from warmloop.conversation.calls import ToolCall
+from warmloop.conversation.encoding import plain_copy
+from warmloop.conversation.entries import Decision, Note, Prompt, Resume, Terms
 from warmloop.conversation.errors import ConversationError
 from warmloop.policies.unanswered import input_to_withdraw
 from warmloop.runtime.calls.gate import decided
 from warmloop.runtime.calls.scheduling import abandon_calls
 from warmloop.runtime.output import JsonSchema, Output
 from warmloop.runtime.run import Run
+from warmloop.tools.tool import Content
 
 _CANCELLED = Note("[The user cancelled the request above. Do no more of it, unless they ask for that again.]")
 
 
-def take_input(run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str]) -> None:
+def take_input(run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str | Content]) -> None:
     if prompt and approvals:
         raise ConversationError("give a prompt or approvals, not both: a new prompt refuses the waiting calls")
     if not (prompt or run.output) and run.terms.output_schema:
@@ -42,7 +45,7 @@ def _take_prompt(run: Run, prompt: Prompt) -> None:
     if state.steers:  # their run ended before it could read them
         take_steers(run)
     last = state.prompt.entry if state.prompt else None
-    is_same = isinstance(last, Prompt) and last.content == prompt.content
+    is_same = isinstance(last, Prompt) and (last.content, last.tags) == (prompt.content, prompt.tags)
     if is_same and isinstance(last, Prompt) and last.background == prompt.background and state.needs_reply:
         run.record(replace(prompt, repeats=True))
         return
@@ -54,7 +57,7 @@ def _take_prompt(run: Run, prompt: Prompt) -> None:
     run.record(prompt)
 
 
-def _resume(run: Run, given: Terms, approvals: Mapping[str, bool | str]) -> None:
+def _resume(run: Run, given: Terms, approvals: Mapping[str, bool | str | Content]) -> None:
     """Go on with the last prompt's run. Its terms hold unless the caller gives new ones."""
     state = run.state
     if state.prompt is None:
@@ -67,7 +70,20 @@ def _resume(run: Run, given: Terms, approvals: Mapping[str, bool | str]) -> None
         raise ConversationError(f"this run owes an answer of the type {state.terms.output}, so give it `output` again")
     terms = replace(given, only_tools=state.terms.only_tools) if given.only_tools is None else given
     run.permissions = run.settings.narrowed(terms.only_tools)
+    decisions = [
+        _decision(call, approvals[call.id], terms) for call in run.conversation.pending if call.id in approvals
+    ]
     if terms != state.terms or state.interruption:
         run.record(Resume(terms))
-    for call_id, verdict in approvals.items():
-        run.record(decided(call_id, verdict))
+    for decision in decisions:
+        run.record(decision)
+
+
+def _decision(call: ToolCall, verdict: bool | str | Content, terms: Terms) -> Decision:
+    if not isinstance(verdict, Content):
+        if verdict is True and terms.is_clients(call.tool):
+            raise ConversationError(f"{call.tool} is a client tool, so give its result as `Content`")
+        return decided(call.id, verdict)
+    if not terms.is_clients(call.tool):
+        raise ConversationError(f"{call.tool} is not a client tool, so it takes a decision and no result")
+    return Decision(call.id, True, result=tuple(plain_copy(list(verdict.blocks))), is_error=verdict.is_error)

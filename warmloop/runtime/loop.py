@@ -26,6 +26,7 @@ from warmloop.runtime.spending import OverBudgetError
 from warmloop.runtime.steering import Inbox
 from warmloop.runtime.terms import fall_back
 from warmloop.runtime.turn import take_turn
+from warmloop.tools.tool import Content
 
 _ENDINGS: dict[str | None, Status] = {
     "end_turn": "completed",
@@ -39,7 +40,11 @@ _ENDINGS: dict[str | None, Status] = {
 
 
 async def drive(
-    run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str], resumed_after: float | None, inbox: Inbox
+    run: Run,
+    prompt: Prompt | None,
+    approvals: Mapping[str, bool | str | Content],
+    resumed_after: float | None,
+    inbox: Inbox,
 ) -> Result[Any]:
     if resumed_after is not None and not (isinstance(resumed_after, int | float) and resumed_after >= 0):
         raise ConfigError(f"resumed_after must be a number of seconds, zero or more, not {resumed_after!r}")

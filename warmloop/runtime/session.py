@@ -13,6 +13,7 @@ from warmloop.policies.models import Model, model_named
 from warmloop.runtime.api.endpoint import Endpoint, default_client
 from warmloop.runtime.api.knowledge import Knowledge, knowledge_of
 from warmloop.runtime.api.pools import Loop
+from warmloop.runtime.client_tools import read_client_tools
 from warmloop.runtime.settings import Settings
 from warmloop.runtime.tasks import background_tasks
 from warmloop.telemetry.logs import get_logger
@@ -42,16 +43,23 @@ class Session(Memoizing):
     base: "Session | None" = None
     """The agent's own session, if this is one run's view of it."""
 
+    client_tools: dict[str, Tool] = field(default_factory=dict)
+    """That run's, by name."""
+
     def under(self, terms: Terms) -> "Session":
         """The same connections and tools, with a run's own settings."""
         base = self.base or self
         changes = {name: value for name in RUN_SETTINGS if (value := getattr(terms, name)) is not None}
         if base.settings.fallback_model and terms.overloaded == (terms.model or base.settings.model):
             changes["model"] = base.settings.fallback_model
-        if not changes:
+        if not (changes or terms.client_tools):
             return base
         settings = base.settings.for_run(changes)
-        return base.sibling(base=base, settings=settings, knowledge=knowledge_of(base.endpoint.url, settings.model))
+        knowledge, tools = (
+            knowledge_of(base.endpoint.url, settings.model),
+            read_client_tools(terms.client_tools, settings),
+        )
+        return base.sibling(base=base, settings=settings, knowledge=knowledge, client_tools=tools)
 
     @property
     def tools_version(self) -> object:

@@ -19,6 +19,8 @@ def chosen_terms(conversation: Conversation, options: Mapping[str, Any], now: fl
     if is_new:
         terms = Terms(overloaded=terms.overloaded if terms.overloaded and _is_in_use(conversation, now) else None)
     given = {name: plain_copy(value) for name in RUN_SETTINGS if (value := options.get(name)) is not None}
+    if (tools := options.get("client_tools")) is not None:
+        given["client_tools"] = tuple(plain_copy(list(tools)))
     return replace(terms, **given) if given else terms
 
 

@@ -18,6 +18,7 @@ from warmloop.conversation.encoding import to_bytes
 from warmloop.conversation.entries import Steer
 from warmloop.conversation.errors import ConfigError, ConversationError
 from warmloop.conversation.log import Conversation
+from warmloop.runtime.agent import Agent
 from warmloop.runtime.output import JsonSchema
 from warmloop.tools.content import prompt_content
 from warmloop.tools.threads import in_thread
@@ -38,6 +39,7 @@ class Backend:
     runs: Runs
     watch: Watch
     max_body_bytes: int
+    agent: Agent[Any]
     is_draining: bool = False
 
 
@@ -254,6 +256,15 @@ async def remove_conversation(name: Name, backend: Running, caller: Caller) -> N
     with suppress(UnavailableError):  # pruning gets them later
         await backend.runs.engine.forget(await backend.runs.engine.jobs_of(log_id))
         await backend.database.call(backend.database.erase_deleted)
+
+
+@guarded.post("/v1/ag-ui", include_in_schema=False)
+async def speak_ag_ui(request: Request, backend: Running, caller: Caller) -> Response:
+    try:
+        from warmloop.worker import ag_ui
+    except ConfigError as error:
+        raise RefusalError(501, str(error)) from None
+    return await ag_ui.serve(request, caller, backend.agent, backend.runs, backend.watch)
 
 
 @guarded.get("/metrics", include_in_schema=False)

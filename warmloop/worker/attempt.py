@@ -24,7 +24,7 @@ from warmloop.conversation.entries import Interruption, SideRequest, Steer
 from warmloop.conversation.errors import WarmloopError
 from warmloop.conversation.events import Event, RunFinished
 from warmloop.conversation.log import Conversation
-from warmloop.runtime.agent import Agent, RunOptions, run_durably
+from warmloop.runtime.agent import Agent, RunOptions, run_durably, with_input
 from warmloop.runtime.output import JsonSchema
 from warmloop.runtime.steering import Inbox
 from warmloop.runtime.store import BillSoFar
@@ -153,9 +153,8 @@ class Attempt:
         del stored  # or the log would be held twice for the whole run
         chosen = self._shop.run_options(json.loads(run.principal))
         options = await chosen if inspect.isawaitable(chosen) else chosen
-        options = {**options, "store": self, "on_event": self._hear, "approvals": given.get("approvals", {})}
+        options = {**with_input(options, given), "store": self, "on_event": self._hear}
         options["resumed_after"], self._started = run.seconds, anyio.current_time() - run.seconds
-        options["background"] = "\n".join(filter(None, [options.get("background"), given.get("background")]))
         output = await in_thread(JsonSchema, given["output_schema"]) if "output_schema" in given else None
         inbox = Inbox(steers)
         async with background_tasks() as tasks:

@@ -7,7 +7,7 @@ To keep this true, all that adds or ends a run first locks its conversation.
 
 import json
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import sqlalchemy as sa
@@ -91,7 +91,7 @@ class Runs:
         return str(row["id"])
 
     def approve(
-        self, connection: sa.Connection, principal: Principal, run_id: str, approvals: Mapping[str, bool | str]
+        self, connection: sa.Connection, principal: Principal, run_id: str, approvals: Mapping[str, bool | str | Json]
     ) -> None:
         run = _locked_for(connection, principal, run_id)
         if run.status != "approval_required":
@@ -159,6 +159,13 @@ class Runs:
         if following and following.status == "queued" and following.job is None:
             self._queue(connection, following, waiting_since=Now())
         return None
+
+
+def unfinished_runs(connection: sa.Connection, conversation: str) -> Sequence[Row]:
+    """Oldest first. `has_begun` says whether the log has a run's prompt."""
+    has_begun = sa.or_(runs.c.input.is_(None), ~runs.c.input.startswith('{"content":')).label("has_begun")
+    query = sa.select(*runs.c["id", "status", "last_event"], has_begun).where(_OF_CONVERSATION, _UNFINISHED)
+    return connection.execute(query.order_by(runs.c.position), {"of": conversation}).all()
 
 
 def delete_conversation(connection: sa.Connection, principal: Principal, name: str) -> str:

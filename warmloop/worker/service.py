@@ -89,7 +89,7 @@ class Worker(anyio.AsyncContextManagerMixin):
         upkeep, shop = Upkeep(database, runs), Workshop(self.agent, self.run_options, database, runs, watch)
         async with AsyncExitStack() as stack:
             stack.enter_context(database.opened())
-            backend = Backend(self._identifier(database), database, runs, watch, self.max_body_bytes)
+            backend = Backend(self._identifier(database), database, runs, watch, self.max_body_bytes, self.agent)
             with database.transaction(writes=True) as connection:
                 schema.create(connection)
                 upkeep.register(connection)

@@ -1,7 +1,7 @@
 """News of runs, whichever worker has them. One query serves all who wait in this process."""
 
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import AbstractContextManager, aclosing, contextmanager, suppress
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from warmloop.worker.conversations import events_after
 from warmloop.worker.database import Database, UnavailableError
-from warmloop.worker.schema import runs, steers
+from warmloop.worker.schema import Row, runs, steers
 
 KEEP_ALIVE_SECONDS = 15.0
 _POLL_SECONDS = 0.1
@@ -31,7 +31,7 @@ Watcher = Callable[[Sighting | None], None]
 
 class Watch:
     def __init__(self, database: Database) -> None:
-        self._database = database
+        self.database = database
         self._watchers: dict[str, set[Watcher]] = {}
         self._readers: dict[str, set[Watcher]] = {}
         self._is_closed = False
@@ -42,6 +42,13 @@ class Watch:
 
     async def follow(self, run_id: str, after: int) -> AsyncIterator[str]:
         """A run's events after a number, as server-sent events. The stream outlasts a database outage."""
+        async with aclosing(self.pages(run_id, after)) as pages:
+            async for rows in pages:
+                frames = (f"id: {row.key}\nevent: {row.name}\ndata: {data}\n\n" for row, data in rows)
+                yield "".join(frames) or ": keep-alive\n\n"
+
+    async def pages(self, run_id: str, after: int) -> AsyncGenerator[list[tuple[Row, str]], None]:
+        """A run's events after a number, each with its data. An empty page says that it has been quiet for a while."""
         bell = anyio.Event()
 
         def check(run: Sighting | None) -> None:
@@ -52,11 +59,11 @@ class Watch:
             while True:
                 bell, is_last = anyio.Event(), self._is_closed
                 with suppress(UnavailableError):
-                    page, is_over = await self._database.read(events_after, run_id, after)
+                    page, is_over = await self.database.read(events_after, run_id, after)
                     is_last |= is_over
                     if page.rows:
                         after = page.rows[-1][0].key
-                        yield "".join(f"id: {row.key}\nevent: {row.name}\ndata: {data}\n\n" for row, data in page.rows)
+                        yield page.rows
                     if page.is_full:
                         bell.set()
                 if is_last:
@@ -64,7 +71,7 @@ class Watch:
                 with anyio.move_on_after(KEEP_ALIVE_SECONDS):
                     await bell.wait()
                 if not bell.is_set():
-                    yield ": keep-alive\n\n"
+                    yield []
 
     def ring(self, run_id: str) -> None:
         """Wake a run's streams for what this worker has just written, ahead of the next poll."""
@@ -84,7 +91,7 @@ class Watch:
             waiting = iter([(run_id, set(watchers)) for run_id, watchers in self._watchers.items()])
             with suppress(UnavailableError):
                 while batch := dict(islice(waiting, _IDS_PER_QUERY)):
-                    seen = await self._database.read(_look, list(batch))
+                    seen = await self.database.read(_look, list(batch))
                     for run_id, watchers in batch.items():
                         for watcher in watchers.intersection(self._watchers.get(run_id, ())):
                             watcher(seen.get(run_id))

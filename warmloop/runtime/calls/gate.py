@@ -24,6 +24,7 @@ from warmloop.policies.permissions import Permissions
 from warmloop.runtime.builtin import RESERVED_NAMES
 from warmloop.runtime.calls.invocation import Outcome, failed, run_tool
 from warmloop.runtime.calls.results import failure
+from warmloop.runtime.client_tools import with_result
 from warmloop.runtime.run import Run
 from warmloop.tools.schema.wire import InvalidArgumentsError
 from warmloop.tools.tool import Tool
@@ -51,6 +52,8 @@ async def find_tool(run: Run, name: str) -> Tool | None:
     """The tool that the model means by a name, unless it is gone or denied."""
     session = run.session
     tool_id = found.tool if (found := run.state.known.get(name)) else name
+    if clients := session.client_tools.get(tool_id):
+        return None if run.permissions.denies(clients) else clients
     if not session.catalog.get(tool_id):
         await session.connections.settled()
     tool = session.catalog.get(tool_id)
@@ -65,7 +68,7 @@ async def admit(run: Run, tool: Tool, call: ToolCall, logged: Call | None) -> Cl
         call = replace(call, arguments=plain_copy(await _checked_arguments(run, tool, call)))
         if (decision := _earlier_decision(call, logged)) is None and not _needs_approval(run.permissions, tool, call):
             return Cleared(call, partial(run_tool, run, tool, call))
-        if decision is None and (approve := run.settings.approve):
+        if decision is None and (approve := run.settings.approve) and tool.id not in run.session.client_tools:
             decision = await _ask(run, approve, call)
     except Exception as error:
         return failed(call, error, "The call was not run, because a check on it failed")
@@ -77,7 +80,7 @@ async def admit(run: Run, tool: Tool, call: ToolCall, logged: Call | None) -> Cl
     if logged is None or logged.decision is not decision:
         await run.append(decision)
     if decision.approved:
-        return Cleared(call, partial(run_tool, run, tool, call))
+        return Cleared(call, partial(run_tool, run, with_result(tool, decision), call))
     return Outcome(call, failure(f"The user refused this call. {decision.reason}".strip()))
 
 

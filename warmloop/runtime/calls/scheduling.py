@@ -79,7 +79,8 @@ def abandon_calls(run: Run) -> None:
         call = ToolCall(logged.id, found.tool if (found := run.state.known.get(name)) else name, arguments)
         is_denied = logged.request and not (logged.decision and logged.decision.approved)
         why = "The user refused this call." if is_denied else gate.SPOKE_FIRST
-        outcome = Outcome(call, failure(UNKNOWN_OUTCOME if logged.started else why), may_be_running=logged.started)
+        may_have_run = logged.started or bool(logged.request and run.state.terms.is_clients(call.tool))
+        outcome = Outcome(call, failure(UNKNOWN_OUTCOME if may_have_run else why), may_be_running=may_have_run)
         gate.decline(run, outcome, _answer(run, _Job(logged, call, None), outcome))
 
 

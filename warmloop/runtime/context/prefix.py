@@ -23,7 +23,7 @@ async def wanted_delivery(session: Session, prefix: Prefix | None) -> Delivery:
     settings = session.settings
     if settings.delivery != "auto":
         return settings.delivery
-    if prefix and prefix.tools_digest == session.once(_tools_digest, prefix.wanted):
+    if prefix and prefix.tools_digest == _digest(session, prefix.wanted):
         return prefix.wanted
     threshold = settings.search_threshold
     if threshold is None and session.catalog.servers:
@@ -91,7 +91,7 @@ def _reason_to_rewrite(session: Session, state: State, wanted: Delivery, deliver
         or (Feature.SERVER_COMPACTION in lost and "context_management" in current.settings),
         "model": current.model != settings.model,
         "system": current.system != settings.system and current.system != plain_copy(settings.system),
-        "tools": current.tools_digest != session.once(_tools_digest, current.wanted)
+        "tools": current.tools_digest != _digest(session, current.wanted)
         or not state.set_aside.isdisjoint(current.pinned.values()),
         "delivery": current.wanted != wanted,
         "settings": current.settings != _body_settings(session, state),
@@ -103,7 +103,8 @@ def _build(
     session: Session, state: State, wanted: Delivery, delivery: Delivery, reason: RewriteReason | None
 ) -> Prefix:
     settings = session.settings
-    resident = [tool for tool in resident_tools(session, delivery) if tool.id not in state.set_aside]
+    wanted_tools = [*resident_tools(session, delivery), *session.client_tools.values()]
+    resident = [tool for tool in wanted_tools if tool.id not in state.set_aside]
     api_names = {tool.get("name") for tool in settings.all_api_tools}
     plain = [tool for tool in resident if tool.id not in api_names]
     definitions = {tool.id: tool.wire.definition for tool in plain}
@@ -131,7 +132,7 @@ def _build(
         pinned={tool.wire_name: tool.id for tool in resident},
         settings=_body_settings(session, state),
         wanted=wanted,
-        tools_digest=session.once(_tools_digest, wanted),
+        tools_digest=_digest(session, wanted),
         reason=reason,
     )
 
@@ -162,6 +163,11 @@ def _api_tools(settings: Settings[Any], may_defer: bool) -> list[Json]:
         *(plain_copy(tool) for tool in settings.all_api_tools if not permissions.denies_name(tool.get("name", ""))),
         *(connector.toolset(permissions, may_defer) for connector in settings.connectors),
     ]
+
+
+def _digest(session: Session, wanted: Delivery) -> str:
+    own, clients = session.once(_tools_digest, wanted), session.client_tools.values()
+    return digest([own, *(tool.wire.definition for tool in clients)]) if clients else own
 
 
 def _tools_digest(session: Session, wanted: Delivery) -> str:

@@ -1,0 +1,95 @@
+"""What a client's request asks of the stored conversation.
+
+A client sends its whole history, and only three things in it count: what the user says, decisions on calls that await
+one, and results of the client's own tools. Its version of anything else is never read.
+"""
+
+from dataclasses import dataclass, field
+
+from ag_ui import core
+
+from warmloop.ag_ui.messages import MESSAGE_TAG, RUN_TAG, blocks_of, prompt_id, words_of
+from warmloop.conversation.blocks import text_block, text_of
+from warmloop.conversation.encoding import Json
+from warmloop.conversation.history import Message, messages_in
+from warmloop.conversation.log import Conversation
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """With neither content nor answers, the client only wants to catch up."""
+
+    content: list[Json] | None = None
+    fork_before: int | None = None
+    options: Json = field(default_factory=dict)
+    """For the run, as plain data: `background`, `client_tools` and `tags`."""
+    answers: dict[str, bool | str | Json] = field(default_factory=dict)
+    """By call id: a decision, or the fields of a client tool's `Content`."""
+
+
+def plan_for(request: core.RunAgentInput, conversation: Conversation, *, is_running: bool) -> Plan:
+    stored = [message for message in messages_in(conversation.entries) if message.prompt]
+    kept, new = _compare(request.messages, stored)
+    if new:
+        # Some clients send only the new message along with their decisions.
+        return _prompt(request, new, kept if kept < len(stored) and not request.resume else None)
+    if answers := {} if is_running else _answers(request, conversation):
+        return Plan(answers=answers)
+    last = request.messages[-1] if request.messages else None
+    if isinstance(last, core.UserMessage) and kept and not request.resume and (prompt := stored[kept - 1].prompt):
+        is_reconnection = kept == len(stored) and (is_running or prompt.tags.get(RUN_TAG) == request.run_id)
+        return Plan() if is_reconnection else _prompt(request, [last], kept - 1)  # the user wants another answer
+    return Plan()
+
+
+def _compare(messages: list[core.Message], stored: list[Message]) -> tuple[int, list[core.UserMessage]]:
+    """How many of the stored prompts the client's history keeps, and what the user says after them."""
+    indexes = {prompt_id(message, index): index for index, message in enumerate(stored)}
+    texts = [text_of(message.content) for message in stored]
+    kept, new = 0, list[core.UserMessage]()
+    for message in messages:
+        if not isinstance(message, core.UserMessage):
+            new = [] if message.role in ("assistant", "tool") else new
+            continue
+        words, index = words_of(message.content), indexes.get(message.id)
+        if index is not None and texts[index] != words:
+            return index, [message]
+        if index is None and message is not messages[-1] and texts[kept : kept + 1] == [words]:
+            index = kept  # an imported history, which the client has under ids of its own
+        kept, new = (kept, [*new, message]) if index is None else (index + 1, [])
+    return kept, new
+
+
+def _prompt(request: core.RunAgentInput, said: list[core.UserMessage], fork_before: int | None) -> Plan:
+    tools = [
+        {"name": each.name, "description": each.description, "input_schema": each.parameters or {"type": "object"}}
+        for each in sorted(request.tools or (), key=lambda each: each.name)  # the order is part of the cached bytes
+    ]
+    options = {
+        "background": "\n".join(f"{each.description}: {each.value}" for each in request.context or ()),
+        "client_tools": tools,
+        "tags": {MESSAGE_TAG: said[-1].id, RUN_TAG: request.run_id},
+    }
+    return Plan([block for message in said for block in blocks_of(message.content)], fork_before, options)
+
+
+def _answers(request: core.RunAgentInput, conversation: Conversation) -> dict[str, bool | str | Json]:
+    is_clients = {call.id: conversation.state.terms.is_clients(call.tool) for call in conversation.pending}
+    answers: dict[str, bool | str | Json] = {}
+    for entry in request.resume or ():
+        if is_clients.get(entry.interrupt_id) is False:
+            answers[entry.interrupt_id] = _verdict(entry)
+    for message in request.messages:
+        if isinstance(message, core.ToolMessage) and is_clients.get(message.tool_call_id):
+            blocks = [text_block(message.error)] if message.error else blocks_of(message.content)
+            answers[message.tool_call_id] = {"blocks": blocks, "is_error": bool(message.error)}
+    return answers
+
+
+def _verdict(entry: core.ResumeEntry) -> bool | str:
+    match entry.payload:
+        case {"approved": True} if entry.status == "resolved":
+            return True
+        case {"reason": str(reason)}:
+            return reason
+    return False

@@ -1,0 +1,91 @@
+"""AG-UI's threads as the worker's conversations. A thread's id is its conversation's."""
+
+import json
+import re
+import uuid
+from collections.abc import Sequence
+from contextlib import aclosing
+
+import sqlalchemy as sa
+from starlette.requests import Request
+from starlette.responses import Response
+
+from warmloop.ag_ui.adapter import News, Stored, read_request, respond, through_prompt
+from warmloop.ag_ui.planning import Plan
+from warmloop.conversation.log import Conversation
+from warmloop.runtime.agent import Agent
+from warmloop.tools.threads import in_thread
+from warmloop.worker import conversations as reading
+from warmloop.worker import origins
+from warmloop.worker.access import Principal, RefusalError
+from warmloop.worker.runs import Runs, Submission, unfinished_runs
+from warmloop.worker.schema import Row, conversations
+from warmloop.worker.shapes import NAME
+from warmloop.worker.watch import Watch
+
+
+async def serve(request: Request, caller: Principal, agent: Agent, runs: Runs, watch: Watch) -> Response:
+    given = await read_request(request)
+    if not re.fullmatch(NAME, given.thread_id):
+        raise RefusalError(422, f"threadId must match {NAME}")
+    return await respond(given, _Thread(runs, watch, caller, given.thread_id), agent)
+
+
+class _Thread:
+    def __init__(self, runs: Runs, watch: Watch, caller: Principal, name: str) -> None:
+        self._runs, self._watch, self._database, self._caller, self._name = runs, watch, watch.database, caller, name
+        self._unfinished: Sequence[Row] = ()
+        self._log_id: str | None = None
+        self._followed = "", 0
+        """A run's id, and the number of its last event that isn't wanted."""
+
+    async def load(self) -> Stored:
+        if not (stored := await self._database.read(self._read)):
+            return Stored(Conversation())
+        conversation = await in_thread(Conversation.from_json, *stored)
+        if not self._unfinished or (run := self._unfinished[0]).status == "approval_required":
+            return Stored(conversation)
+        self._followed = run.id, 0
+        return Stored(conversation, through_prompt(conversation) if run.has_begun else len(conversation.entries))
+
+    def _read(self, connection: sa.Connection) -> tuple[str, Sequence[str]] | None:
+        named = {"owner": self._caller.owner, "name": self._name}
+        self._log_id = log_id = connection.scalar(reading.CONVERSATION_BY_NAME, named)
+        self._unfinished = unfinished_runs(connection, log_id) if log_id else ()
+        return reading.stored_log(connection, log_id) if log_id else None
+
+    async def stop(self) -> None:
+        for run in reversed(self._unfinished):
+            await self._database.write(self._runs.cancel, self._caller, run.id)
+        for run in self._unfinished[:1]:
+            async for _ in self._watch.pages(run.id, run.last_event):
+                pass
+
+    async def start(self, plan: Plan, conversation: Conversation) -> None:
+        if plan.content is None:
+            if not self._unfinished:
+                raise RefusalError(409, "the run was cancelled, so its calls await nothing; send a new message")
+            run = self._unfinished[0]
+            await self._database.write(self._runs.approve, self._caller, run.id, plan.answers)
+            self._followed = run.id, run.last_event
+        else:
+            fork = None if plan.fork_before is None else await in_thread(conversation.entries_to_json, 0)
+            message = Submission(self._caller, self._name, plan.content, None, {}, plan.options)
+            self._followed = await self._database.write(self._submit, message, fork), 0
+        self._runs.engine.wake()
+
+    def _submit(self, connection: sa.Connection, message: Submission, fork: Sequence[str] | None) -> str:
+        """The thread's id goes to a fork, and its parent stays under another."""
+        if fork is not None:
+            parent = conversations.update().where(
+                conversations.c.id == self._log_id, conversations.c.name == self._name
+            )
+            connection.execute(parent.values(name=f"{self._name[:119]}@{uuid.uuid4().hex[:8]}"))
+            origins.insert(connection, self._caller, self._name, origins.NewLog(origins.log_id_for(self._name), fork))
+        return self._runs.submit(connection, message)
+
+    async def follow(self) -> News:
+        async with aclosing(self._watch.pages(*self._followed)) as pages:
+            async for rows in pages:
+                for event in [(row.name, json.loads(data)) for row, data in rows] or [("keep_alive", {})]:
+                    yield event
