@@ -103,3 +103,16 @@ async def test_a_run_has_its_own_settings_background_and_output(served, api):
         assert (await client.ending(paused["id"]))["output"] == {"n": 7}
     body = api.requests[-1].body
     assert (body["output_config"]["effort"], body["messages"][0]["content"][0]["text"]) == ("low", "Ours\nTheirs")
+
+
+async def test_an_ag_ui_client_is_not_asked_about_the_calls_of_a_cancelled_run(served):
+    async def last_event():
+        return (await client.post("/v1/ag-ui", json={"threadId": "c", "runId": "r", "messages": []})).text.split(
+            "data:"
+        )[-1]
+
+    async with served() as client:
+        paused = await client.ending(await client.say("c", "wire"))
+        assert '"interrupts"' in await last_event()
+        await client.post(f"/v1/runs/{paused['id']}/cancel")
+        assert '"success"' in await last_event()

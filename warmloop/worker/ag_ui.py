@@ -12,6 +12,7 @@ from starlette.responses import Response
 
 from warmloop.ag_ui.adapter import News, Stored, read_request, respond, through_prompt
 from warmloop.ag_ui.planning import Plan
+from warmloop.conversation.entries import Decision
 from warmloop.conversation.log import Conversation
 from warmloop.runtime.agent import Agent
 from warmloop.tools.threads import in_thread
@@ -43,6 +44,8 @@ class _Thread:
         if not (stored := await self._database.read(self._read)):
             return Stored(Conversation())
         conversation = await in_thread(Conversation.from_json, *stored)
+        for call in () if self._unfinished else conversation.pending:
+            conversation.append(Decision(call.id, False))  # its run was cancelled, which the next run will log
         if not self._unfinished or (run := self._unfinished[0]).status == "approval_required":
             return Stored(conversation)
         self._followed = run.id, 0
@@ -63,8 +66,6 @@ class _Thread:
 
     async def start(self, plan: Plan, conversation: Conversation) -> None:
         if plan.content is None:
-            if not self._unfinished:
-                raise RefusalError(409, "the run was cancelled, so its calls await nothing; send a new message")
             run = self._unfinished[0]
             await self._database.write(self._runs.approve, self._caller, run.id, plan.answers)
             self._followed = run.id, run.last_event
