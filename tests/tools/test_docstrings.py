@@ -102,6 +102,12 @@ def test_parameters_go_to_the_schema_and_all_else_to_the_description(docstring, 
             "Keyword Args:\n    url (str, in lower case): Where (or not): here.",
             {"url": "(str, in lower case) Where (or not): here."},
         ),
+        (
+            "Args:\n    url (cents): How much.\n    mode (YYYY-MM-DD):",
+            {"url": "(cents) How much.", "mode": "(YYYY-MM-DD)"},
+        ),
+        ("Parameters\n---\nurl : 1-100\nmode : int (seconds)", {"url": "(1-100)", "mode": "(int (seconds))"}),
+        (":param path url: Where.\n:type mode: Optional[list[str]]", {"url": "(path) Where."}),
         ("@param url: Where.\n@type url: str", {"url": "Where."}),
     ],
 )
@@ -110,10 +116,10 @@ def test_less_usual_forms(docstring, notes):
 
 
 @settings(max_examples=200, derandomize=True, database=None, deadline=None)
-@given(st.lists(st.tuples(st.sampled_from([0, 2, 4, 8]), st.integers(0, 13)), max_size=12))
+@given(st.lists(st.tuples(st.sampled_from([0, 2, 4, 8]), st.integers(0, 16)), max_size=12))
 def test_no_word_is_lost_whatever_the_layout(layout):
     forms = ["", "Args:", "Parameters", "-----", "Returns:", "Notes", "@", "url: @", "url : str", "other: @"]
-    forms += ["mode (str): @", ":param url: @", ":returns: @", "**more: @"]
+    forms += ["mode (str): @", ":param url: @", ":returns: @", "**more: @", "mode (@):", "url : @", ":type url: @"]
     lines = [" " * indent + forms[form].replace("@", f"word{at}") for at, (indent, form) in enumerate(layout)]
     docstring = "\n".join(["Fetch.", *lines])
     assert set(re.findall(r"word\d+", repr(read(docstring)))) == set(re.findall(r"word\d+", docstring))

@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import email.message
 import enum
 import ipaddress
 import itertools
@@ -12,6 +13,7 @@ from pathlib import PurePosixPath
 from typing import Any
 from unittest.mock import Mock
 
+import httpx2
 import numpy as np
 import pydantic
 import pytest
@@ -67,7 +69,8 @@ class Table:
         ([PurePosixPath("a/b"), collections.UserString("ab"), memoryview(b"hi")], ["a/b", "ab", "aGk="]),
         (ipaddress.ip_network("10.0.0.0/8"), "10.0.0.0/8"),
         ({1: "a", "1": "b", None: "c", (1, 2): "d"}, {"1": "a", "1 (2)": "b", "null": "c", "[1,2]": "d"}),
-        ([float("nan"), np.float32("inf")], [None, None]),
+        ([float("nan"), np.float32("inf")], ["NaN", "Infinity"]),
+        ([np.ma.masked, Decimal("NaN"), pydantic.RootModel[float](-np.inf)], [None, "NaN", "-Infinity"]),
         (np.arange(4).reshape(2, 2), [[0, 1], [2, 3]]),
         ({np.int8(1): [np.bool_(True), np.longdouble(0.5), np.str_("a")]}, {"1": [True, 0.5, "a"]}),
         (np.array(["2026-01-02"], "datetime64[ns]"), ["2026-01-02T00:00:00.000000000"]),
@@ -139,3 +142,44 @@ def test_a_models_cycle_spares_its_other_fields_and_reveals_none():
     account = Account(total=None, password="p", salt="s")
     account.total = account
     assert encoded(account)[0] == {"total": "<a field that can't be written as JSON>", "password": "**********"}
+
+
+def test_a_mail_keeps_its_body_and_its_parts():
+    plain = email.message_from_string("Subject: Hi\n\nThe body")
+    assert encoded(plain) == ({"headers": [["Subject", "Hi"]], "body": "The body"}, [])
+    mail = email.message.EmailMessage()
+    mail.set_content("Café", cte="base64")
+    mail.add_attachment(b"hi", "image", "png")
+    assert [part["body"] for part in encoded(mail)[0]["body"]] == ["Café\n", "aGk="]
+
+
+def test_a_response_gives_its_status_and_body_and_no_header():
+    response = httpx2.Response(404, text="No such order", headers={"set-cookie": "secret"})
+    assert encoded(response) == ({"status_code": 404, "body": "No such order"}, [])
+
+
+@pytest.mark.parametrize("base", [object, list, dict])
+def test_what_a_container_holds_beside_its_items_is_named_but_not_shown(base):
+    class Page(base):
+        total = 500
+
+        def __iter__(self):
+            return iter([1, 2])
+
+    page = Page()
+    page.token, page.client, page._offset = "secret", object(), 2
+    data, omissions = encoded(page)
+    assert all(name in json.dumps(data) and name in str(omissions) for name in ("token", "total"))
+    assert not any(word in json.dumps(data) for word in ("secret", "client", "offset"))
+
+
+def test_an_encoder_that_is_stopped_gives_all_that_it_has_read():
+    encoder, stopped = Encoder(), []
+
+    def rows():
+        yield {"n": 1}
+        stopped.append(encoder.stop())
+        yield from itertools.count()
+
+    encoder.encode({"id": [7], "pages": [[0], rows()]})
+    assert json.loads(stopped[0]) == {"id": [7], "pages": [[0], [{"n": 1}, "<the rest, which did not come in time>"]]}

@@ -23,6 +23,7 @@ class ArgumentTypeError(ConfigError, TypeError):
 class _Expected(NamedTuple):
     fits: Callable[[Any], bool]
     words: str
+    is_whole: bool = False
 
     def error(self, name: str, value: object) -> ArgumentTypeError:
         return ArgumentTypeError(f"{name} must be {self.words}, not {_describe(value)}")
@@ -36,16 +37,21 @@ def check_types(annotated: Callable[..., object], /, **values: object) -> None:
 
 
 def check_fields(instance: object, kind: type, *, but: str = "") -> None:
-    """Check the arguments of a dataclass, `but` for the one that is named."""
+    """Check the arguments of a dataclass, `but` for the one that is named. 1e6 for a count becomes an `int`."""
     for name, default, expected in _fields(kind, but):
-        if (value := getattr(instance, name)) is not default and not expected.fits(value):
+        if (value := getattr(instance, name)) is default:
+            continue
+        if not expected.fits(value):
             raise expected.error(name, value)
+        if expected.is_whole and _is_number(value) and value != math.inf:
+            object.__setattr__(instance, name, int(value))
 
 
 @cache
 def _fields(kind: type, but: str) -> list[tuple[str, object, _Expected]]:
     given = (field for field in fields(kind) if field.init and field.name != but)
-    return [(field.name, field.default, _annotations(kind)[field.name]) for field in given]
+    expected = _annotations(vars(kind)["__init__"])  # a base class's own annotations may be for type checkers only
+    return [(field.name, field.default, expected[field.name]) for field in given]
 
 
 @cache
@@ -63,7 +69,7 @@ _SIMPLE: dict[object, _Expected] = {
     str: _Expected(lambda value: isinstance(value, str), "a string"),
     float: _Expected(_is_number, "a number"),
     # People write a large limit as 1e6, and none as infinity.
-    int: _Expected(lambda value: _is_number(value) and (value % 1 == 0 or value == math.inf), "a whole number"),
+    int: _Expected(lambda value: _is_number(value) and (value % 1 == 0 or value == math.inf), "a whole number", True),
     abc.Callable: _Expected(callable, "a function"),
 }
 
@@ -88,7 +94,8 @@ def _expected(hint: Any) -> _Expected:
 
 
 def _either(one: _Expected, other: _Expected) -> _Expected:
-    return _Expected(lambda value: one.fits(value) or other.fits(value), f"{one.words} or {other.words}")
+    words = f"{one.words} or {other.words}"
+    return _Expected(lambda value: one.fits(value) or other.fits(value), words, one.is_whole or other.is_whole)
 
 
 def _mapping(kind: type[Mapping[Any, Any]], key: _Expected, item: _Expected) -> _Expected:

@@ -1,10 +1,12 @@
 """What is known of a model from its name. Where that is nothing, the values are safe ones, and cost is unknown."""
 
+import math
 import re
 from dataclasses import astuple, dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.typecheck import check_fields
 from warmloop.conversation.usage import Usage
 
@@ -40,6 +42,9 @@ class Prices:
 
     def __post_init__(self) -> None:
         check_fields(self, Prices)
+        for name in self.__dataclass_fields__:
+            if not 0 <= (price := getattr(self, name)) < math.inf:
+                raise ConfigError(f"Prices.{name} must be finite and not below zero, not {price}")
 
     def of(self, usage: Usage) -> float | None:
         if usage.input_tokens is None or usage.output_tokens is None or usage.cache_read_input_tokens is None:

@@ -22,7 +22,10 @@ class Subject(Protocol):
 
 def read_rules(rules: Iterable[str]) -> tuple[str, ...]:
     """A lone string is one rule, not one for each of its letters."""
-    return (rules.strip(),) if isinstance(rules, str) else tuple(rule.strip() for rule in rules)
+    given = [rules] if isinstance(rules, str) else list(rules)
+    if strangers := [rule for rule in given if not isinstance(rule, str)]:  # an iterator has escaped other checks
+        raise ConfigError(f"a rule must be a string, not a {type(strangers[0]).__name__}")
+    return tuple(rule.strip() for rule in given)
 
 
 @dataclass(frozen=True, slots=True)

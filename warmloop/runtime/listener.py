@@ -8,13 +8,15 @@ from dataclasses import replace
 from warmloop.conversation.errors import WarmloopError
 from warmloop.conversation.events import CallFinished, CallStarted, Event, RunFinished
 
+_NOT_ASYNC = "on_event must be a plain function; to await between events, use `stream`"
+
 
 class Listeners:
-    def __init__(self, *functions: Callable[[Event], None] | None) -> None:
+    def __init__(self, *functions: Callable[[Event], object] | None) -> None:
         self._functions = [function for function in functions if function is not None]
         self._error: Exception | None = None
-        if any(map(inspect.iscoroutinefunction, self._functions)):
-            raise TypeError("on_event must be a plain function; to await between events, use `stream`")
+        if any(inspect.iscoroutinefunction(part) for each in self._functions for part in (each, type(each).__call__)):
+            raise TypeError(_NOT_ASYNC)
 
     def __bool__(self) -> bool:
         return bool(self._functions)
@@ -22,7 +24,9 @@ class Listeners:
     def __call__(self, event: Event) -> None:
         for function in self._functions:
             try:
-                function(_copy(event))
+                if inspect.iscoroutine(returned := function(_copy(event))):
+                    returned.close()
+                    raise TypeError(_NOT_ASYNC)
             except Exception as error:
                 self._error = self._error or error
                 self._functions = [each for each in self._functions if each is not function]

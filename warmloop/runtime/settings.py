@@ -1,5 +1,6 @@
 """Everything that an application can choose about an agent. It is checked once, and never changes."""
 
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,6 +32,7 @@ T = TypeVar("T")
 MaybeAwaitable: TypeAlias = T | Awaitable[T]
 
 _FIELDS_OF_THE_LOG = ("model", "system", "tools", "messages", "stream", "cache_control", "thread")
+_TOOLSETS_RUN_HERE = ("computer_toolset_", "browser_toolset_")  # each call to a member passes the gate
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -120,6 +122,9 @@ class Settings(Memoizing, Generic[ContextT]):
         ):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ConfigError(f"{name} must be above zero, not {value}")
+        for name in ("max_tokens", "context_window"):
+            if getattr(self, name) == math.inf:
+                raise ConfigError(f"{name} can't be infinite; leave it out for the default")
         for name in ("max_retries", "search_threshold"):
             if (value := getattr(self, name)) is not None and not value >= 0:
                 raise ConfigError(f"{name} can't be below zero, as {value} is")
@@ -161,7 +166,9 @@ class Settings(Memoizing, Generic[ContextT]):
         permissions = replace(self.permissions, only=None if only is None else read_rules(only))
         for connector in self.connectors:
             connector.check(permissions)
-        for name in (tool.get("name", "") for tool in self.all_api_tools):
+        for tool in self.all_api_tools:
+            if (name := str(tool.get("name") or tool.get("type"))).startswith(_TOOLSETS_RUN_HERE):
+                continue
             if permissions.leaves_out(name) and not (self.catalog.get(name) or permissions.denies_name(name)):
                 raise ConfigError(f"only_tools leaves out {name!r}, which the API would still run; add it")
         return permissions

@@ -7,16 +7,14 @@ import base64
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from warmloop.conversation.blocks import sendable, text_block
 from warmloop.conversation.encoding import Json
-from warmloop.tools.images import ImageTooLargeError, fit_image
+from warmloop.tools.images import fit_image
+from warmloop.tools.pixels import ImageTooLargeError, PixelBudget
 from warmloop.tools.schema.vocabulary import MAX_DEPTH, is_too_deep
-
-MAX_PIXELS = 600_000_000
-"""Decoded for one prompt or result. A few kilobytes of PNG can take a second."""
 
 _REQUIRED: dict[str, dict[str, type]] = {
     "text": {"text": str},
@@ -71,7 +69,7 @@ class BlockChecker:
 
     place: Literal["prompt", "result"]
     may_scale: bool = True
-    _pixels: int = 0
+    _budget: PixelBudget = field(default_factory=PixelBudget)
 
     def check(self, given: object) -> list[Json]:
         """A private copy that can be sent, with any note on it; nothing for blank text. It may block."""
@@ -126,16 +124,13 @@ class BlockChecker:
         return []
 
     def _image(self, block: Json, source: Json) -> list[Json]:
-        if self._pixels > MAX_PIXELS:
-            raise BadBlockError("the images before it have too many pixels for more to be scaled down")
         forbids_scaling = (block.get("transformations") or {}).get("oversized_image") == "error"
         try:
-            fitted = fit_image(decoded(source["data"]), may_scale=self.may_scale and not forbids_scaling)
-        except ImageTooLargeError:
-            raise BadBlockError("the image has too many pixels to be scaled down") from None
+            fitted = fit_image(decoded(source["data"]), self._budget, may_scale=self.may_scale and not forbids_scaling)
+        except ImageTooLargeError as error:
+            raise BadBlockError(str(error)) from None
         if fitted:
             source.update(fitted.source)
-            self._pixels += fitted.pixels
         elif not _is_base64(source["data"]):
             raise BadBlockError("image.source.data is not base64")
         return [text_block(fitted.note)] if fitted and fitted.note and self.place == "result" else []

@@ -120,7 +120,7 @@ class Catalog(Memoizing):
         check_types(Catalog.rank, query=query, limit=limit, server=server, regex=regex, where=where)
         if limit < 1:
             raise ValueError(f"limit must be at least 1, not {limit}")
-        return self.shortlist(query, limit, 0, server=server, regex=regex, where=where).hits
+        return self.shortlist(query, int(min(limit, 2**31)), 0, server=server, regex=regex, where=where).hits
 
     def shortlist(
         self,

@@ -1,30 +1,24 @@
 """Makes content that can be sent of a prompt, and of whatever a tool returns."""
 
-import inspect
 import math
+import time
 from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
-
-import anyio
-import anyio.to_thread
-from anyio.lowlevel import RunVar
+from types import UnionType
+from typing import Any
 
 from warmloop.conversation.blocks import sendable, text_block
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import ConversationError
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.blocks import BadBlockError, BlockChecker, each_block, flatten, is_text
-from warmloop.tools.tool import Content
+from warmloop.tools.threads import in_own_thread
+from warmloop.tools.tool import Content, ToolError
 from warmloop.tools.values import MAX_ITEMS, Encoder
 
 log = get_logger(__name__)
-
-T = TypeVar("T")
-
-_THREADS = 4
-_limiter = RunVar[anyio.CapacityLimiter]("media_limiter")  # one for each event loop
 
 
 async def prompt_content(given: str | Sequence[Json]) -> tuple[Json, ...]:
@@ -56,22 +50,28 @@ class ResultReader:
         self._tool_id = tool_id
         self._seconds = seconds
         self._checker = BlockChecker("result", may_scale)
+        self.so_far: Callable[[], Content] | None = None
+        """Once the tool has returned, this gives what has been read of its value, for a call whose time is up."""
 
     def encode(self, value: Any) -> Any:
-        """Turn data into `Data`. Call it in the tool's own thread, outside which a cursor may not work."""
-        if value is None or isinstance(value, str | Content | Awaitable | AsyncIterable):
+        """Read a value to its end, unless it is async. Call it in the tool's own thread, which a cursor may need."""
+        return value if _is(value, Awaitable | AsyncIterable) else self._read(value)
+
+    def _read(self, value: Any) -> Any:
+        if value is None or _is(value, str):
             return value
-        encoder = Encoder(self._seconds)
+        if _is(value, Content):
+            return value if isinstance(value.blocks, list | tuple) else self._read_blocks(value)
+        encoder = self._encoder()
         return self._data(encoder.encode(value), encoder)
 
-    async def finish(self, value: Any) -> str | Content | None:
+    async def finish(self, value: Any) -> Any:
         """Await a value and read it to its end."""
-        value = await value if inspect.isawaitable(value) else value
-        if value is None or isinstance(value, str | Content):
-            return value
-        encoder = Encoder(self._seconds)
-        text = await encoder.encode_async(value) if isinstance(value, AsyncIterable) else encoder.encode(value)
-        return self._data(text, encoder)
+        value = await value if _is(value, Awaitable) else value
+        if _is(value, AsyncIterable):
+            encoder = self._encoder()
+            return self._data(await encoder.encode_async(value), encoder)
+        return self._read(value)
 
     async def content(self, value: str | Content | None, *, is_error: bool = False) -> Content:
         """A finished value as checked blocks. `is_error` is for text and data, which can't say so themselves."""
@@ -80,13 +80,34 @@ class ResultReader:
         if isinstance(value, Data):
             return Content(value.blocks, is_error)
         is_error = bool(value.is_error)
-        try:
-            blocks = list(islice(each_block(value.blocks), MAX_ITEMS + 1))
-            if len(blocks) > MAX_ITEMS:
-                blocks[-1] = self._note(f"neither it nor any later one was read, after the first {MAX_ITEMS:,}")
-        except Exception as error:
-            blocks = [self._note(f"reading the blocks raised {type(error).__name__}")]
+        blocks = list(value.blocks[: MAX_ITEMS + 1])
+        if len(blocks) > MAX_ITEMS:
+            blocks[-1] = self._note(f"neither it nor any later one was read, after the first {MAX_ITEMS:,}")
         return Content(await _off_loop_for_media(partial(self._check, is_error), blocks), is_error)
+
+    def _encoder(self) -> Encoder:
+        encoder = Encoder(self._seconds)
+        self.so_far = lambda: self._data(encoder.stop(), encoder)
+        return encoder
+
+    def _read_blocks(self, content: Content) -> Content:
+        blocks: list[Any] = []
+        deadline = time.monotonic() + self._seconds
+
+        def cut_short(why: str) -> Content:
+            return Content([*blocks, self._note(why)], content.is_error)
+
+        self.so_far = partial(cut_short, "neither it nor any later one came in time")
+        try:
+            for block in islice(each_block(content.blocks), MAX_ITEMS + 1):
+                blocks.append(block)
+                if time.monotonic() > deadline:
+                    return cut_short("there was no time to look for more")
+        except ToolError:
+            raise
+        except (Exception, SystemExit) as error:
+            return cut_short(f"reading it raised {type(error).__name__}")
+        return Content(blocks, content.is_error)
 
     def _data(self, text: str, encoder: Encoder) -> Data:
         if encoder.omissions:
@@ -119,13 +140,11 @@ class ResultReader:
 async def _off_loop_for_media(check: Callable[[list[Any]], tuple[Json, ...]], blocks: list[Any]) -> tuple[Json, ...]:
     if all(map(is_text, blocks)):
         return check(blocks)
-    return await off_loop(partial(check, blocks))
+    return await in_own_thread(check, blocks)
 
 
-async def off_loop(work: Callable[[], T]) -> T:
-    """Work on media in a thread. Few run at once, since a large image takes hundreds of megabytes."""
-    if (limiter := _limiter.get(None)) is None:
-        _limiter.set(limiter := anyio.CapacityLimiter(_THREADS))
-    with anyio.CancelScope(shield=True):  # a result that has come must reach the log
-        done = await anyio.to_thread.run_sync(work, limiter=limiter)
-    return done  # noqa: RET504
+def _is(value: object, kinds: type | UnionType) -> bool:
+    """Like `isinstance`, which a lazy proxy can make raise."""
+    with suppress(Exception):
+        return isinstance(value, kinds)
+    return False

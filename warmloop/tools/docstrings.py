@@ -19,6 +19,11 @@ _SPHINX = re.compile(
 )
 _SPHINX_TYPE = re.compile(r"[:@]type +(?P<names>[\w*\\]+) ?:(?P<type>.*)(?P<text>)")
 _ONE_LINE_SECTION = re.compile(r"^(\w[\w ]*:)\n +(\S.*)$(?!\n+ )", re.MULTILINE)
+_PLAIN_TYPE = re.compile(
+    r"(\b(str(ing)?s?|int(eger)?s?|floats?|numbers?|bool(ean)?s?|list|tuple|set|dict|sequence|mapping|iterable"
+    r"|array|object|any|none|union|optional|typing|of|or)\b|[][(),.|`\s])*",
+    re.IGNORECASE,
+)
 
 
 class Docstring(NamedTuple):
@@ -99,6 +104,5 @@ def _indent(line: str) -> int:
 def _note(entry: re.Match[str], rest: list[str], is_typed: bool) -> str:
     text = inspect.cleandoc("\n".join([entry["text"], *rest])).strip()
     kind = (entry["type"] or "").strip()
-    # "list of str, optional" repeats the schema. "int, in cents" and "{'asc', 'desc'}" may not.
-    says_more = re.search(r"\w \w|['\"{=]", re.sub(r" o[fr] ", "|", kind))
-    return f"({kind}) {text}" if kind and (says_more or not is_typed) else text
+    # "list of str, optional" repeats the schema. Anything else, such as "cents" or "1-100", may not.
+    return text if not kind or (is_typed and _PLAIN_TYPE.fullmatch(kind)) else f"({kind}) {text}"

@@ -4,24 +4,22 @@ import base64
 import io
 import math
 import zlib
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from PIL import ExifTags, Image, ImageOps
 
 from warmloop.conversation.encoding import Json
+from warmloop.tools.pixels import ImageTooLargeError, PixelBudget, decoding_slot
 
 MAX_IMAGE_BYTES = 3_750_000  # 5 MB in base64
 MAX_IMAGE_SIDE = 2000  # the API's limit once a request holds more than 20 images
-MAX_IMAGE_PIXELS = 8000 * 8000
 
 _MOST_TOKENS = 4_784
 _PIXELS_PER_TOKEN = 750
+_JPEG_SCAN = b"\xff\xda"
+_USUAL_SCANS = 32
 _MEDIA_TYPES = {"PNG": "image/png", "JPEG": "image/jpeg", "GIF": "image/gif", "WEBP": "image/webp"}
-
-
-class ImageTooLargeError(Exception):
-    """To decode the image would take too much memory."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,19 +27,17 @@ class FittedImage:
     source: Json
     note: str = ""
     """If it was scaled, how to get back to the original's coordinates."""
-    pixels: int = 0
-    """How many had to be decoded."""
 
 
-def image_block(data: bytes) -> Json | None:
+def image_block(data: bytes, budget: PixelBudget) -> Json | None:
     """A block that the API is sure to take, or `None` if the data isn't a whole image of a usable size."""
     with suppress(ImageTooLargeError):
-        if fitted := fit_image(data, verify=True):
+        if fitted := fit_image(data, budget, verify=True):
             return {"type": "image", "source": fitted.source}
     return None
 
 
-def fit_image(data: bytes, *, may_scale: bool = True, verify: bool = False) -> FittedImage | None:
+def fit_image(data: bytes, budget: PixelBudget, *, may_scale: bool = True, verify: bool = False) -> FittedImage | None:
     """The image upright and within the limits, or `None` if it can't be read. It may block.
 
     One that needs no change keeps its bytes, and is decoded only to `verify` it.
@@ -49,15 +45,22 @@ def fit_image(data: bytes, *, may_scale: bool = True, verify: bool = False) -> F
     data = _without_damaged_metadata(data) if data.startswith(b"\x89PNG") else data
     try:
         with Image.open(io.BytesIO(data), formats=list(_MEDIA_TYPES)) as image:
-            side = MAX_IMAGE_SIDE if may_scale else max(image.size)
+            longest = max(image.size)
+            side = MAX_IMAGE_SIDE if may_scale else longest
             is_upright = "exif" not in image.info or image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-            if is_upright and max(image.size) <= side and len(data) <= MAX_IMAGE_BYTES and image.format in _MEDIA_TYPES:
-                if verify:
-                    image.load()
-                return FittedImage(_source(data, image.format))
-            return _redraw(image, side)
-    except (ImageTooLargeError, Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise ImageTooLargeError from error
+            kind = image.format if is_upright and longest <= side and len(data) <= MAX_IMAGE_BYTES else None
+            if verify or kind not in _MEDIA_TYPES or longest > MAX_IMAGE_SIDE:  # even to open a large one takes time
+                budget.spend(pixels := _prepare(image, data, side), len(data))
+                with decoding_slot(pixels), closing(image):
+                    if kind not in _MEDIA_TYPES:
+                        return _redraw(image, longest, side)
+                    if verify:
+                        image.load()
+            return FittedImage(_source(data, kind))
+    except ImageTooLargeError:
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise ImageTooLargeError("the image has too many pixels to be scaled down") from error
     except Exception:  # a damaged file can raise anything
         return None
 
@@ -83,13 +86,19 @@ def _without_damaged_metadata(png: bytes) -> bytes:
     return b"".join(kept)
 
 
-def _redraw(image: Image.Image, side: int) -> FittedImage:
+def _prepare(image: Image.Image, data: bytes, side: int) -> int:
+    """Have a JPEG decoded at a fraction of its size. Returns the work of decoding, as pixels of a PNG."""
+    whole = image.width * image.height
+    width, height = (math.ceil(each * side / max(image.size)) for each in image.size)
+    image.draft(None, (width, height))
+    if image.info.get("progressive"):  # all of it is held in memory, and each scan passes over it
+        return whole * math.ceil(data.count(_JPEG_SCAN) / _USUAL_SCANS)
+    return whole * 2 if image.format == "WEBP" else image.width * image.height  # its decoder keeps more copies
+
+
+def _redraw(image: Image.Image, longest: int, side: int) -> FittedImage:
     """Of an animation this keeps the first frame, which is all that the API reads."""
-    longest, is_photo = max(image.size), image.format in ("JPEG", "MPO")
-    width, height = (math.ceil(each * side / longest) for each in image.size)
-    image.draft(None, (width, height))  # a JPEG can be decoded at a fraction of its size
-    if (pixels := image.width * image.height) > MAX_IMAGE_PIXELS:
-        raise ImageTooLargeError
+    is_photo = image.format in ("JPEG", "MPO")
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "I;16":  # to convert would clip it to white
         image = image.point(lambda level: level / 256)
@@ -100,7 +109,7 @@ def _redraw(image: Image.Image, side: int) -> FittedImage:
         f"[That image was scaled down to {image.width}x{image.height}. "
         f"Multiply its coordinates by {longest / side:.4g} to get the original's.]"
     )
-    return FittedImage(_source(*_compress(image, is_photo)), note if longest > side else "", pixels)
+    return FittedImage(_source(*_compress(image, is_photo)), note if longest > side else "")
 
 
 def _compress(image: Image.Image, is_photo: bool) -> tuple[bytes, str]:

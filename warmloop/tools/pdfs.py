@@ -1,41 +1,82 @@
 """The size and the text of a PDF, for one that may be too long to show to the model."""
 
+import hashlib
 import io
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pypdf import PdfReader
 
 _TOKENS_PER_PAGE = 2_000  # its text, and a picture of it
+
+# A few kilobytes can inflate to hours of parsing, so the work that is allowed grows with the size.
+_FREE_SECONDS = 1
+_BYTES_PER_SECOND = 10_000
 _MOST_SECONDS = 30
+_FREE_BYTES = 100_000
+_MOST_INFLATION = 50
+_MOST_STREAM_BYTES = 20_000_000
+_STREAM_KINDS = ("zlib", "lzw", "run_length", "brotli", "ascii85", "array_based_stream")
 
 
 def pdf_tokens(data: bytes) -> int | None:
-    """An estimate from the number of pages, or `None` if it can't be read."""
-    with suppress(Exception):  # a damaged file can raise anything
-        pages: Any = _open(data).root_object["/Pages"]
+    """An estimate from the number of pages, or `None` if it can't be read. The first call for a PDF may block."""
+    if not (known := _estimate_for(hashlib.sha256(data).digest())):
+        known.append(_estimate(data))
+    return known[0]
+
+
+@lru_cache(maxsize=1_024)
+def _estimate_for(_digest: bytes) -> list[int | None]:
+    """Where an estimate is kept, so that the cache holds no PDF."""
+    return []
+
+
+def _estimate(data: bytes) -> int | None:
+    with suppress(Exception), _opened(data) as pdf:  # a damaged file can raise anything
+        pages: Any = pdf.root_object["/Pages"]
         return max(int(pages["/Count"]), 1) * _TOKENS_PER_PAGE  # to count them would read them all
     return None
 
 
-def pdf_text(data: bytes) -> str:
-    """The text of each page, as far as it can be read. It may block."""
-    texts, deadline = [], time.monotonic() + _MOST_SECONDS
-    try:
-        for number, page in enumerate(_open(data).pages, 1):
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            texts.append(f"[Page {number}]\n{page.extract_text().strip() or '[It has no text.]'}")
-    except Exception as error:
-        texts.append(f"[No more of its text could be read: {type(error).__name__}.]")
-    return "\n".join(texts)
+class PdfTextReader:
+    """Reads the PDFs of one result, in one thread. They share an allowance of CPU time."""
+
+    def __init__(self) -> None:
+        self._start = time.thread_time()
+        self._seconds: float = _FREE_SECONDS
+
+    def text(self, data: bytes) -> str:
+        """The text of each page, as far as it can be read. It may block."""
+        self._seconds = min(self._seconds + len(data) / _BYTES_PER_SECOND, _MOST_SECONDS)
+        texts = []
+        try:
+            self._check_time()
+            with _opened(data) as pdf:
+                for number, page in enumerate(pdf.pages, 1):
+                    self._check_time()
+                    text = page.extract_text(visitor_operand_before=self._check_time).strip()
+                    texts.append(f"[Page {number}]\n{text or '[It has no text.]'}")
+        except Exception as error:
+            texts.append(f"[No more of its text could be read: {type(error).__name__}.]")
+        return "\n".join(texts)
+
+    def _check_time(self, *_: object) -> None:
+        if time.thread_time() - self._start > self._seconds:
+            raise TimeoutError
 
 
-def _open(data: bytes) -> "PdfReader":
-    from pypdf import PdfReader  # slow to import, and seldom needed
+@contextmanager
+def _opened(data: bytes) -> Iterator["PdfReader"]:
+    from pypdf import PdfReader, apply_configuration  # slow to import, and seldom needed
 
     if b"%PDF-" not in data[:1024]:
         raise ValueError("not a PDF")  # pypdf would search all of it first
-    return PdfReader(io.BytesIO(data))
+    most = min(_FREE_BYTES + _MOST_INFLATION * len(data), _MOST_STREAM_BYTES)
+    limits: dict[str, Any] = {f"{kind}_maximum_output_length": most for kind in _STREAM_KINDS}
+    with apply_configuration(**limits):
+        yield PdfReader(io.BytesIO(data))

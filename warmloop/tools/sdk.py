@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from pydantic import ValidationError
 
@@ -18,7 +18,6 @@ from warmloop.conversation.errors import ConfigError
 from warmloop.tools.tool import Content, Tool, ToolError
 
 _BLOCK_TYPES = ("text", "image", "document", "search_result", "tool_reference")
-_MOST_BLOCKS = 10_000
 
 
 class SdkTool(Protocol):
@@ -89,11 +88,21 @@ def _explained() -> Iterator[None]:
 def _result(value: object) -> object:
     """For the SDK a list is content blocks. Anything else that a function returns is data, as with our own."""
     if isinstance(value, Iterator):
-        head = list(islice(value, _MOST_BLOCKS))
-        value = head if len(head) < _MOST_BLOCKS else chain(head, value)
+        head = list(islice(value, 1))  # until a generator's first item, it is the tool itself that runs
+        items = chain(head, _with_our_errors(value))
+        return Content(cast(Any, map(_with_data, items))) if any(map(_is_block, head)) else items
     if isinstance(value, list | tuple) and any(map(_is_block, value)):
         return Content([_with_data(block) for block in value])
     return value
+
+
+def _with_our_errors(items: Iterator[object]) -> Iterator[object]:
+    from anthropic.lib.tools import ToolError as SdkToolError
+
+    try:
+        yield from items
+    except SdkToolError as error:
+        raise ToolError(str(error)) from error
 
 
 def _is_block(item: object) -> bool:

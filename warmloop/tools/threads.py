@@ -19,3 +19,10 @@ async def in_thread(function: Callable[[*Arguments], T], *args: *Arguments, aban
     if (limiter := _limiter.get(None)) is None:
         _limiter.set(limiter := anyio.CapacityLimiter(_THREADS))
     return await anyio.to_thread.run_sync(function, *args, abandon_on_cancel=abandon_on_cancel, limiter=limiter)
+
+
+async def in_own_thread(function: Callable[[*Arguments], T], *args: *Arguments) -> T:
+    """Work on media, which may take long or wait its turn, without using up a thread that another run needs."""
+    with anyio.CancelScope(shield=True):  # a result that has come must reach the log
+        done = await anyio.to_thread.run_sync(function, *args, limiter=anyio.CapacityLimiter(1))
+    return done  # noqa: RET504

@@ -1,24 +1,20 @@
 """Turns whatever a tool returns into JSON. A part that can't be shown gives way to a marker, and the rest is kept.
 
-Data is recognised by the protocols that it follows. Any other object is shown by its type alone, since the
-text or the attributes of a client or an exception may hold secrets.
+An object that isn't data is shown by its type alone, since the text or the attributes of a client or an exception
+may hold secrets.
 """
 
+import json
 import math
 import time
-from collections import UserString
-from collections.abc import AsyncIterable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
-from enum import Enum
+from copy import copy
 from functools import partial
-from pathlib import PurePath
-from types import SimpleNamespace
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 from warmloop.conversation.encoding import Json, to_text
+from warmloop.tools.protocols import dump, has, other_attributes, pairs_of, simpler
 from warmloop.tools.tool import ToolError
 
 # Of one iterable that isn't a list, a tuple or a set, and so may never end.
@@ -28,8 +24,6 @@ MAX_DEPTH = 100
 
 _CHARACTERS_PER_VALUE = 8
 _MAX_INTEGER_BITS = 14_000  # Python refuses to write more than 4,300 digits
-_EXPORTS = ("to_dict", "tolist", "to_pylist")
-_dump = partial(to_jsonable_python, bytes_mode="base64")
 
 
 class Encoder:
@@ -42,6 +36,7 @@ class Encoder:
         self._size = 0
         self._cycles = 0
         self._entered: dict[int, object] = {}
+        self._unfinished: list[Any] = []  # the arrays and objects that are being filled, from the outside in
 
     def encode(self, value: object) -> str:
         """The value as JSON. Only a `ToolError` from a generator is raised."""
@@ -56,6 +51,14 @@ class Encoder:
                 items.append(self._convert(item, 1))
         return to_text(items)
 
+    def stop(self) -> str:
+        """Stop reading, and return what has been read as JSON. Another thread may still be waiting for an item."""
+        self._deadline = -math.inf
+        inner: Any = self._omit("the rest, which did not come in time")
+        for outer in reversed([copy(each) for each in self._unfinished]):
+            inner = [*outer, inner] if isinstance(outer, list) else outer | {next(reversed(outer), ""): inner}
+        return to_text(inner)
+
     def _convert(self, value: Any, depth: int) -> Any:
         kind = type(value)
         self._size += _CHARACTERS_PER_VALUE
@@ -65,59 +68,76 @@ class Encoder:
         if value is None or kind is bool or (kind is int and value.bit_length() < _MAX_INTEGER_BITS):
             return value
         if kind is float:
-            return value if math.isfinite(value) else None
+            return value if math.isfinite(value) else json.dumps(value)  # "NaN", "Infinity" or "-Infinity"
         if id(value) in self._entered:
             self._cycles += 1
             return self._omit(f"{kind.__name__}, repeated from above")
         if depth > MAX_DEPTH or kind is int:
             return self._omit(f"{kind.__name__}, too large or too deep")
         self._entered[id(value)], cycles = value, self._cycles
+        level = len(self._unfinished)
         try:
             return self._expand(value, depth + 1)
         except ToolError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return self._omit(f"{kind.__name__}, which raised {type(error).__name__} when it was read")
         finally:
+            del self._unfinished[level:]
             # What is part of a cycle is shown once. By every path that leads to it, a graph would never end.
             if cycles == self._cycles:
                 del self._entered[id(value)]
 
     def _expand(self, value: Any, depth: int) -> Any:
         if type(value) in (list, tuple, set, frozenset):
-            return [self._convert(item, depth) for item in value]
+            items: list[Any] = []
+            self._unfinished.append(items)
+            items.extend(self._convert(item, depth) for item in value)
+            return items
         if type(value) is dict:
             return self._object(value.items(), depth)
-        if _has(value, "__pydantic_serializer__"):  # it knows which of its fields to leave out
+        if has(value, "__pydantic_serializer__"):  # it knows which of its fields to leave out
             return self._convert(self._model(value, depth), depth)
-        if (pairs := _pairs(value)) is not None:
-            return self._object(pairs, depth)
-        if (simpler := _simpler(value)) is not value:
-            return self._convert(simpler, depth)
+        if (pairs := pairs_of(value)) is not None:
+            members = self._object(pairs, depth)
+            # The attributes of a mapping that is no dict are where it keeps its items.
+            if isinstance(value, dict) or (has(value, "items") and not isinstance(value, Mapping)):
+                members |= {
+                    name: self._hidden(value, [name]) for name in other_attributes(value) if name not in members
+                }
+            return members
+        if (plainer := simpler(value)) is not value:
+            return self._convert(plainer, depth)
         if isinstance(value, Iterable):
-            return self._array(iter(value), depth)
+            names = other_attributes(value)
+            return self._array(iter(value), depth) + ([self._hidden(value, names)] if names else [])
         return self._omit(type(value).__name__)
 
+    def _hidden(self, value: object, attributes: list[str]) -> str:
+        return self._omit(f"{type(value).__name__} also has {', '.join(attributes)}, not shown")
+
     def _model(self, model: Any, depth: int) -> Any:
-        dump = partial(_dump, model, fallback=lambda inner: self._convert(inner, depth))
+        written = partial(dump, model, fallback=lambda inner: self._convert(inner, depth))
         try:
-            return dump()
+            return written()
         except ValueError:  # field by field, so that one with a cycle spares the others
             members: Json = {}
             for name in type(model).model_fields:
                 try:
-                    members |= dump(include={name})
+                    members |= written(include={name})
                 except ValueError:
                     members[name] = self._omit("a field that can't be written as JSON")
             return members
 
     def _object(self, pairs: Iterable[tuple[object, object]], depth: int) -> Json:
         members: Json = {}
+        self._unfinished.append(members)
         for key, item in pairs:
             plain = self._convert(key, depth)
             name = plain if isinstance(plain, str) else to_text(plain)
             while name in members:  # the columns of a join, or 1 and "1"
                 name = f"{name} ({len(members) + 1})"
+            members[name] = None  # so that `stop` finds its place
             members[name] = self._convert(item, depth)
         return members
 
@@ -133,6 +153,7 @@ class Encoder:
     def _reading(self) -> Iterator[tuple[list[Any], Callable[[], bool]]]:
         """A list for an iterable's items, and a check to make before each. An early end is marked in the list."""
         items: list[Any] = []
+        self._unfinished.append(items)
         most = self._size + MAX_CHARACTERS
 
         def has_room() -> bool:
@@ -145,63 +166,9 @@ class Encoder:
             yield items, has_room
         except ToolError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             items.append(self._omit(f"no more items, as reading the next raised {type(error).__name__}"))
 
     def _omit(self, what: str) -> str:
         self.omissions[marker := f"<{what}>"] = None
         return marker
-
-
-def _pairs(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """The names and values of a mapping, a row or a record."""
-    pairs: Iterable[tuple[Any, Any]] | None = None
-    if isinstance(value, Mapping) or _has(value, "keys", "items", "__contains__"):
-        pairs = value.items()
-    elif issubclass(type(value), Sequence) and (_has(value, "_fields") or _has(value, "keys")):
-        pairs = zip(value._fields if _has(value, "_fields") else value.keys(), value, strict=True)
-    elif _has(value, "keys", "__getitem__") and not _has(value, "items"):
-        pairs = [(key, value[key]) for key in value.keys()]  # noqa: SIM118
-    elif isinstance(value, SimpleNamespace):
-        pairs = vars(value).items()
-    elif is_dataclass(type(value)) or _has(value, "__attrs_attrs__"):
-        declared = fields(value) if is_dataclass(type(value)) else value.__attrs_attrs__
-        pairs = [(field.name, getattr(value, field.name)) for field in declared]
-    return pairs
-
-
-def _simpler(value: Any) -> Any:
-    """A plainer value that says the same, or the value itself if there is none."""
-    if isinstance(value, Enum):
-        return value.value
-    if _has(value, "dtype", "tolist", "ndim"):
-        return _from_array(value)
-    if isinstance(value, str | UserString | PurePath):
-        return str.__str__(str(value))  # not the subclass that `str` may give back
-    if isinstance(value, bytes | bytearray | memoryview):
-        return _dump(bytes(value))
-    if export := next((name for name in _EXPORTS if _has(value, name)), None):
-        return getattr(value, export)()
-    if isinstance(value, Collection | Iterator):
-        return value
-    if (unequal := value != value) is True or unequal is value:  # as NaN is, and whatever else stands for "missing"
-        return None
-    scalar = _dump(value, fallback=lambda _: None)  # dates, decimals, UUIDs, addresses and the like
-    return value if scalar is None else scalar
-
-
-def _from_array(array: Any) -> Any:
-    """An array or a scalar of numpy, or of a library that follows it."""
-    names, kind = getattr(array.dtype, "names", None), getattr(array.dtype, "kind", None)
-    if array.ndim and (names or math.prod(array.shape) > MAX_ITEMS):
-        return iter(array)
-    if names:
-        return {name: array[name] for name in names}
-    if kind in ("M", "m"):  # `tolist` would give times as bare counts of nanoseconds
-        return array.astype(str).tolist()
-    return float(array) if kind == "f" and not array.ndim else array.tolist()
-
-
-def _has(value: object, *names: str) -> bool:
-    """Asks the type, since a proxy or a mock claims to have anything."""
-    return all(hasattr(type(value), name) for name in names)

@@ -1,5 +1,6 @@
 """A worker is an ASGI application, and runs conversations for as long as its `async with` block lasts."""
 
+import math
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -14,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from warmloop.conversation.errors import ConfigError, ConversationError
 from warmloop.conversation.log import Conversation
+from warmloop.conversation.typecheck import check_fields
 from warmloop.runtime.agent import Agent, RunOptions
 from warmloop.runtime.tasks import background_tasks
 from warmloop.telemetry.logs import get_logger
@@ -62,9 +64,10 @@ class Worker(anyio.AsyncContextManagerMixin):
     """Where the token is, if the worker is running and generated it."""
 
     def __post_init__(self) -> None:
+        check_fields(self, Worker)
         for name in ("concurrency", "max_queued", "max_body_bytes"):
-            if getattr(self, name) < 1:
-                raise ConfigError(f"{name} must be at least 1, not {getattr(self, name)}")
+            if not 1 <= getattr(self, name) < math.inf:
+                raise ConfigError(f"{name} must be at least 1 and finite, not {getattr(self, name)}")
         if not 0 <= self.drain_seconds <= 86_400:
             raise ConfigError(f"drain_seconds must be from 0 to 86400, not {self.drain_seconds}")
         self._app = create_app(self._lifespan)

@@ -4,14 +4,17 @@ import json
 import random
 import threading
 
+import anyio
 import pytest
 from media import block, image, opened, pdf
-from PIL import Image
+from PIL import Image, ImageFile
 
 from warmloop import Content, Conversation, ConversationError
 from warmloop.testing import Call, Say
-from warmloop.tools import blocks, images
+from warmloop.tools import blocks, images, pixels
 from warmloop.tools.blocks import BadBlockError, BlockChecker
+from warmloop.tools.content import prompt_content
+from warmloop.tools.mcp.results import to_content
 
 TEXT = {"type": "text", "text": "Here"}
 BAD = {
@@ -148,15 +151,84 @@ def test_what_was_transparent_is_white_in_a_jpeg(monkeypatch):
 
 
 def test_an_image_with_too_many_pixels_is_refused_undecoded(monkeypatch):
-    monkeypatch.setattr(images, "MAX_IMAGE_PIXELS", 10_000)
+    monkeypatch.setattr(pixels, "MAX_IMAGE_PIXELS", 10_000)
     with pytest.raises(BadBlockError, match="too many pixels"):
         fitted(image((2400, 12)))
 
 
 async def test_the_work_for_one_prompt_is_bounded(make_agent, monkeypatch):
-    monkeypatch.setattr(blocks, "MAX_PIXELS", 50_000)
-    with pytest.raises(ConversationError, match=r"block 2 of the prompt .* too many pixels"):
+    monkeypatch.setattr(pixels, "MAX_PIXELS", 50_000)
+    with pytest.raises(ConversationError, match=r"block 1 of the prompt .* too many pixels"):
         await make_agent().run([image((2400, 12))] * 5)
+
+
+def flat_webp(size):
+    return image(size, "WEBP", "image/webp", lossless=True, method=0)
+
+
+def claiming(side, **options):
+    """A small JPEG whose header says that it is large."""
+    data = base64.b64decode(image((16, 16), "JPEG", **options)["source"]["data"])
+    return block("image", data.replace(b"\x08\0\x10\0\x10", b"\x08" + side.to_bytes(2) * 2, 1), "image/jpeg")
+
+
+@pytest.fixture
+def decodings(monkeypatch):
+    seen, load = [], ImageFile.ImageFile.load
+    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda self: (self.tile and seen.append(self.size)) or load(self))
+    return seen
+
+
+def test_blank_screenshots_are_taken_however_well_they_compress():
+    assert fitted(flat_webp((3840, 2160))).size == (2000, 1125)
+    budget = pixels.PixelBudget()
+    for _ in range(50):
+        budget.spend(3840 * 2160, 9_000)
+    with pytest.raises(pixels.ImageTooLargeError, match="for their bytes"):
+        pixels.PixelBudget().spend(8000 * 8000, 9_000)
+
+
+def test_a_few_bytes_that_stand_for_many_pixels_are_refused_undecoded(decodings):
+    with pytest.raises(BadBlockError, match="too many pixels for their bytes"):
+        fitted(claiming(7_900, progressive=True))
+    assert not decodings
+
+
+def test_images_that_turn_out_broken_count_too(monkeypatch):
+    monkeypatch.setattr(pixels, "MAX_PIXELS", 50_000)
+    broken = block("image", base64.b64decode(image((2400, 12))["source"]["data"])[:-40], "image/png")
+    checker = BlockChecker("prompt")
+    checker.check(broken)
+    with pytest.raises(BadBlockError, match="too many pixels"):
+        checker.check(broken)
+
+
+def test_a_servers_images_share_one_budget(monkeypatch):
+    monkeypatch.setattr(pixels, "FREE_PIXELS", 500_000)
+    item = {"type": "image", "data": flat_webp((500, 500))["source"]["data"], "mimeType": "image/webp"}
+    assert [each["type"] for each in to_content({"content": [item] * 3}).blocks] == ["image", "text", "text"]
+
+
+async def test_large_images_wait_their_turn_and_small_ones_pass_them(monkeypatch):
+    large, waiting, done = claiming(5_000, progressive=True), threading.Semaphore(0), []
+
+    def slot(count):
+        waiting.release()
+        return pixels.decoding_slot(count)
+
+    async def check(given):
+        done.append(await prompt_content([given]))
+
+    monkeypatch.setattr(images, "decoding_slot", slot)
+    monkeypatch.setattr(images, "_redraw", lambda picture, *_: images.FittedImage({"width": picture.width}))
+    async with anyio.create_task_group() as tasks:
+        with pixels.decoding_slot(pixels.MAX_IMAGE_PIXELS):
+            for _ in range(6):
+                tasks.start_soon(check, large)
+                assert await anyio.to_thread.run_sync(waiting.acquire, True, 60)
+            await check(image((2400, 12)))
+            assert [each["source"]["width"] for (each,) in done] == [2400]
+    assert len(done) == 7
 
 
 async def test_endless_blocks_end_with_a_note(returned, monkeypatch):

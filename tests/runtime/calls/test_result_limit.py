@@ -77,3 +77,11 @@ async def test_a_pdf_is_measured_in_pages_and_a_long_one_is_read_as_text(pages_o
     [[long]] = await pages_of([pdf("One", "Two", "Three")], 5_000)
     assert "[Page 2]\nTwo\n[Page 3]\nThree" in long["text"]
     assert "gets only its text" in caplog.text
+
+
+@pytest.mark.parametrize("media", [pdf("One"), pdf("One", "Two"), image()], ids=["pdf", "long pdf", "image"])
+async def test_what_a_block_says_about_its_media_counts_and_is_read_by_pages(pages_of, media):
+    pages = await pages_of([media | {"context": WORDS * 4}], 2_500)
+    assert max(len(json.dumps(page)) for page in pages) < len(WORDS * 2)
+    assert WORDS * 4 in text_of(pages)
+    assert any(block.get("source") == media["source"] for block in pages[0]) != ("[Page 2]" in text_of(pages))

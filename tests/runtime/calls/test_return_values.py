@@ -2,10 +2,14 @@ import itertools
 import json
 import os
 import sqlite3
+import threading
 
+import anyio
 import pytest
+from anthropic import beta_tool
+from anthropic.lib.tools import ToolError
 
-from warmloop import Content
+from warmloop import Content, tool
 from warmloop.testing import Call, Say
 
 
@@ -20,7 +24,20 @@ def broken_blocks():
     raise KeyError
 
 
+def exits():
+    yield 1
+    raise SystemExit
+
+
+class Unbound:
+    @property
+    def __class__(self):
+        raise RuntimeError
+
+
 AWKWARD = {
+    "a generator that exits": exits,
+    "a proxy for nothing": Unbound,
     "cycle": cyclic,
     "surrogate": lambda: {os.fsdecode(b"caf\xe9"): 3},
     "huge number": lambda: [10**5_000],
@@ -90,3 +107,55 @@ async def test_a_crash_logs_its_stack_and_no_message(api, make_agent, shop, capl
     assert f'File "{__file__}", line {connect.__code__.co_firstlineno + 1}, in connect\nOSError' in caplog.text
     assert "in crash\nKeyError" in caplog.text
     assert "hunter2" not in repr([vars(record) for record in caplog.records])
+
+
+CHARGED = {"type": "text", "text": "Charged"}
+
+
+@pytest.mark.parametrize("kind", ["plain", "async", "blocks", "sdk"])
+async def test_a_generator_that_stalls_keeps_the_items_that_came(api, make_agent, results, skip_ahead, kind):
+    stalled, released = threading.Event(), threading.Event()
+
+    def items():
+        yield CHARGED
+        stalled.set()
+        released.wait()
+
+    async def async_items():
+        yield CHARGED
+        stalled.set()
+        await anyio.sleep_forever()
+
+    def pay():
+        return async_items() if kind == "async" else Content(items()) if kind == "blocks" else items()
+
+    api.script = [Call("pay"), Say("Done")]
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(make_agent(tools=[tool(beta_tool(pay) if kind == "sdk" else pay, timeout=100)]).run, "Go")
+        await anyio.to_thread.run_sync(stalled.wait, 60)
+        skip_ahead(101)
+    released.set()
+    [(text, is_error)] = results()
+    assert ("Charged" in text, "in time" in text, is_error) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    ("items", "error", "words", "is_error"),
+    [
+        ([CHARGED], OSError("hunter2"), "Charged", False),
+        ([{"id": 7}], OSError("hunter2"), '{"id":7}', False),
+        ([], OSError("hunter2"), "failed with OSError", True),
+        ([CHARGED], ToolError("Declined"), "Declined", True),
+    ],
+)
+async def test_an_sdk_generator_that_raises_keeps_its_items(api, make_agent, results, items, error, words, is_error):
+    @beta_tool
+    def pay():
+        """Pay."""
+        yield from items
+        raise error
+
+    api.script = [Call("pay"), Say("Done")]
+    await make_agent(tools=[pay]).run("Go")
+    [(text, was_error)] = results()
+    assert (words in text, "hunter2" in text, was_error) == (True, False, is_error)

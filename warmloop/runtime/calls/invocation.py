@@ -96,6 +96,9 @@ async def _invoke(run: Run, tool: Tool, call: ToolCall, reader: ResultReader, ti
         running_call.reset(token)
         if progress:
             progress.is_over = True
+    if scope.cancelled_caught and reader.so_far:
+        value = reader.so_far()
+        return Outcome(call, await reader.content(value), value=value, may_be_running=not tool.read_only)
     if scope.cancelled_caught:
         message = f"The call timed out after {timeout:g} seconds. Its outcome is unknown."
         return Outcome(call, failure(message), TimeoutError(message), may_be_running=not tool.read_only)

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 
-from warmloop.conversation.blocks import block_tokens, text_block
+from warmloop.conversation.blocks import block_tokens, is_media, text_block
 from warmloop.conversation.encoding import BYTES_PER_TOKEN, Json, estimate_tokens, to_text
 from warmloop.conversation.entries import Answer
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.blocks import decoded, flatten
-from warmloop.tools.content import off_loop
 from warmloop.tools.images import image_tokens
-from warmloop.tools.pdfs import pdf_text, pdf_tokens
+from warmloop.tools.pdfs import PdfTextReader, pdf_tokens
+from warmloop.tools.threads import in_own_thread
 from warmloop.tools.tool import Content, ToolError
 
 log = get_logger(__name__)
@@ -20,6 +20,7 @@ log = get_logger(__name__)
 _AROUND_A_MATCH = 200
 _MATCHES = 40
 _LINE_TOKENS = 12
+_MEDIA_FIELDS = ("type", "source", "citations", "transformations")
 
 
 class _Page(Content):
@@ -31,21 +32,24 @@ def failure(message: str) -> Content:
 
 
 async def with_text_of_long_pdfs(content: Content, limit: int) -> Content:
-    """Follow each PDF that is over the limit with its text, which can be read by pages."""
+    """Follow each PDF that is over the limit with its text, which can be read by pages.
+
+    Each is measured here, in a thread, so that `answer` need not open it on the event loop.
+    """
 
     def add_texts() -> Content:
-        blocks = []
+        blocks, reader = [], PdfTextReader()
         for block in content.blocks:
             blocks.append(block)
-            if _is_pdf(block) and _tokens(block) > limit:
+            if _is_pdf(block) and _tokens(_split(block)[0]) > limit:
                 log.warning("A PDF in a result is over max_result_tokens, so the model gets only its text.")
-                text = pdf_text(decoded(block["source"]["data"]))
+                text = reader.text(decoded(block["source"]["data"]))
                 blocks.append(
                     {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": text}}
                 )
         return replace(content, blocks=tuple(blocks))
 
-    return await off_loop(add_texts) if any(map(_is_pdf, content.blocks)) else content
+    return await in_own_thread(add_texts) if any(map(_is_pdf, content.blocks)) else content
 
 
 def answer(call_id: str, content: Content, limit: int) -> Answer:
@@ -74,8 +78,16 @@ def _is_pdf(block: Json) -> bool:
     return bool(block["type"] == "document" and block.get("source", {}).get("type") == "base64")
 
 
+def _split(media: Json) -> tuple[Json, Json]:
+    """An image or a PDF by itself, and the fields that say something about it, such as `context`."""
+    words = {key: value for key, value in media.items() if key not in _MEDIA_FIELDS}
+    return {key: value for key, value in media.items() if key not in words}, words
+
+
 def _tokens(block: Json) -> int:
     """A closer estimate than `block_tokens`, since here it decides what the model sees."""
+    if is_media(block) and (parts := _split(block))[1]:
+        return _tokens(parts[0]) + estimate_tokens(parts[1])
     match block:
         case {"type": "text", "text": text} if len(block) == 2:
             return estimate_tokens(text) or 1
@@ -112,6 +124,8 @@ class _Pages:
 
     def _line_for(self, block: Json, offset: int) -> str:
         tokens = _tokens(block)
+        if tokens > self._limit and is_media(block) and (parts := _split(block))[1]:
+            return f"{self._line_for(parts[0], offset)} {to_text(parts[1])}"
         # An image can't be split, and the API bounds its cost.
         if tokens <= self._limit or block["type"] == "image":
             self._attachments.append(_Attachment(block, offset, tokens))

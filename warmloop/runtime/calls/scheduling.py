@@ -25,6 +25,7 @@ from warmloop.runtime.run import Run
 from warmloop.runtime.tasks import task_group
 from warmloop.tools import lookup
 from warmloop.tools.schema.wire import InvalidArgumentsError, WireTool
+from warmloop.tools.threads import in_own_thread
 from warmloop.tools.tool import Tool, ToolError
 
 _SEARCH, _CALL, _READ, _CODE = (
@@ -165,7 +166,8 @@ async def _use_builtin(run: Run, call: ToolCall) -> Outcome:
     try:
         if call.tool == _CODE:
             return await run_script(run, call)
-        page = results.read_result(run.state.oversized, call.arguments, run.settings.max_result_tokens)
+        oversized, limit = dict(run.state.oversized), run.settings.max_result_tokens
+        page = await in_own_thread(results.read_result, oversized, call.arguments, limit)
     except ToolError as error:
         return failed(call, error, "The call failed")
     return Outcome(call, page)

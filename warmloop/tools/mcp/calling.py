@@ -25,7 +25,7 @@ from warmloop.tools.mcp.paging import all_pages
 from warmloop.tools.mcp.results import ServerResult, to_content
 from warmloop.tools.mcp.server import ServerError
 from warmloop.tools.mcp.session import MOST_QUOTED, SIDE_REQUEST_SECONDS, Session
-from warmloop.tools.threads import in_thread
+from warmloop.tools.threads import in_own_thread
 from warmloop.tools.tool import ToolError, running_call
 
 log = get_logger(__name__)
@@ -51,7 +51,7 @@ async def call(session: Session, method: str, name: str, arguments: Json) -> Ser
     if resources.has_links(result) and session.has_resources is False and session.client.server_capabilities.resources:
         session.has_resources = True
         session.changed.set()
-    content = await in_thread(to_content, result)
+    content = await in_own_thread(to_content, result)
     if content.is_error:
         hide = session.secrets.hide
         return ServerResult([block | {"text": hide(block["text"])} for block in content.blocks], is_error=True)

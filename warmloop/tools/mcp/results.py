@@ -9,6 +9,7 @@ from typing import Any
 
 from warmloop.conversation.encoding import Json, to_text
 from warmloop.tools.images import image_block
+from warmloop.tools.pixels import PixelBudget
 from warmloop.tools.tool import Content
 
 MAX_IMAGES = 20
@@ -31,13 +32,13 @@ def to_content(result: Json) -> ServerResult:
     items = items if isinstance(items, list) else [items]
     is_error = result.get("isError") is True
     room = 0 if is_error else MAX_IMAGES  # an error result may hold only text
-    blocks = []
+    blocks, budget = [], PixelBudget()
     try:
         items = [*items, *_structured_items(result.get("structuredContent"), items)]
     except RecursionError:
         items = [*items, "[Its structured content is nested too deeply to show.]"]
     for item in items:
-        block = _block(item, media=room > 0)
+        block = _block(item, budget, media=room > 0)
         room -= block["type"] != "text"
         if block["type"] != "text" or block["text"].strip():
             blocks.append(block)
@@ -88,28 +89,28 @@ def _with_strings(value: object, change: Callable[[str], object]) -> object:
     return value
 
 
-def _block(item: Any, *, media: bool) -> Json:
+def _block(item: Any, budget: PixelBudget, *, media: bool) -> Json:
     match item:
         case {"type": "text", "text": str(text)} | str(text):
             return _text(text)
         case {"type": "resource", "resource": {"text": str(text)} as resource}:
             return _text(f"[Resource {resource.get('uri')}]\n{text}")
         case {"type": "resource", "resource": {"blob": str(data)} as resource}:
-            return _binary(f"Resource {resource.get('uri')}", resource.get("mimeType"), data, media=media)
+            return _binary(f"Resource {resource.get('uri')}", resource.get("mimeType"), data, budget, media=media)
         case {"type": "image" | "audio" as kind, "data": str(data)}:
-            return _binary(kind.capitalize(), item.get("mimeType"), data, media=media)
+            return _binary(kind.capitalize(), item.get("mimeType"), data, budget, media=media)
         case {"type": "resource_link", "uri": str(uri)}:
             details = (item.get(key) for key in ("name", "mimeType", "description"))
             return _text(f"[Resource link {', '.join(str(part) for part in (uri, *details) if part)}]")
     return _text(to_text(_with_strings(item, lambda text: "[binary data not shown]" if _as_base64(text) else text)))
 
 
-def _binary(label: str, media_type: object, encoded: str, *, media: bool) -> Json:
+def _binary(label: str, media_type: object, encoded: str, budget: PixelBudget, *, media: bool) -> Json:
     try:
         data = base64.b64decode(encoded.rpartition(",")[2])  # some servers send a data: URL
     except ValueError:
         return _text(f"[{label} not shown: its data is not base64]")
-    if media and (image := image_block(data)):
+    if media and (image := image_block(data, budget)):
         return image
     if media and _is_readable_pdf(data):
         source = {"type": "base64", "media_type": "application/pdf", "data": base64.b64encode(data).decode()}
