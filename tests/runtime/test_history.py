@@ -150,3 +150,14 @@ async def test_a_waiting_call_stays_its_parents(api, make_agent, shop):
     assert ((await agent.run(None, fork)).text, fork.pending, shop.names) == ("Forked", (), [])
     await agent.run(None, parent, approvals={waiting.id: True})
     assert shop.names == ["pay"]
+
+
+async def test_an_imported_history_can_be_measured_and_compacted_before_its_first_turn(api, make_agent):
+    conversation = Conversation.from_messages(
+        each(text("word " * 200)) for _ in range(20) for each in (user, assistant)
+    )
+    agent, before = make_agent(), len(conversation.entries)
+    size = (await agent.overview(conversation)).messages
+    assert len(conversation.entries) == before
+    assert await agent.compact(conversation)
+    assert 0 < (await agent.overview(conversation)).messages < size / 2

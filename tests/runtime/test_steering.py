@@ -6,7 +6,7 @@ import sys
 import anyio
 import pytest
 
-from warmloop import CallContext, Conversation, ConversationError, events, tool
+from warmloop import CallContext, Conversation, ConversationError, ModelError, events, tool
 from warmloop.conversation.events import ArgumentsDelta
 from warmloop.runtime.arguments import RealNames
 from warmloop.testing import Call, Fail, Reply, Say, Use
@@ -136,3 +136,13 @@ async def test_an_mcp_servers_progress_is_an_event(api, make_agent, events_of):
     seen = await events_of(make_agent(tools=[server], allowed_tools="mcp__s"), "Go")
     [progress] = [each for each in seen if isinstance(each, events.CallProgress)]
     assert (progress.tool, progress.message, progress.done, progress.total) == ("mcp__s__copy", "Halfway", 1, 2)
+
+
+async def test_the_prompt_of_a_steered_run_that_failed_is_seen_once_when_it_is_sent_again(api, make_agent):
+    api.script, agent = [Fail(401), Say("Done")], make_agent()
+    async with agent.stream("Go") as stream:
+        await stream.steer("Mind this")
+        with pytest.raises(ModelError):
+            [_ async for _ in stream]
+    await agent.run("Go", stream.conversation)
+    assert texts(api.requests[-1].body["messages"]) == ["Go", "Mind this"]

@@ -1,5 +1,7 @@
 """What a chat product needs of the worker: histories, forks, steering and a run's own settings."""
 
+import threading
+
 import anyio
 import pytest
 from worker_kit import Client, query, until
@@ -63,7 +65,6 @@ async def test_a_run_is_steered_once_whether_it_is_running_or_paused(served, sho
         run_id, key = await client.say("c", "charge fetch"), {"Idempotency-Key": "k"}
         await until(lambda: shop.tools)
         assert [await steer(client, run_id, text, **key) for text in ("enough", "enough", "other")] == [202, 202, 409]
-        await until(lambda: not query(database, "SELECT 1 FROM warmloop_steers WHERE entry IS NOT NULL"))
         shop.release("charge")
         assert [each.data for each in await client.events(run_id) if each.name == "steered"] == [{"text": "enough"}]
         assert [await steer(client, run_id, "late"), await steer(client, run_id, "enough", **key)] == [409, 202]
@@ -76,14 +77,22 @@ async def test_a_run_is_steered_once_whether_it_is_running_or_paused(served, sho
 
 
 @pytest.mark.parametrize("ending", ["completed", "cancelled"])
-async def test_a_message_that_comes_as_its_run_ends_is_not_lost(served, shop, monkeypatch, ending):
+async def test_a_message_that_comes_as_its_run_ends_is_not_lost(served, api, monkeypatch, ending):
+    def reply(turn):
+        asked.set()
+        may_reply.wait(60)
+        return Say("Done")
+
+    api.script, asked, may_reply = reply, threading.Event(), threading.Event()
     monkeypatch.setattr(Attempt, "_pass_steers", lambda *_: anyio.sleep_forever())
     async with served() as client:
-        shop.hold("charge")
-        run_id = await client.say("c", "charge")
-        await until(lambda: shop.tools)
+        run_id = await client.say("c", "first")
+        await until(asked.is_set)
         await steer(client, run_id, "mind this")
-        await client.post(f"/v1/runs/{run_id}/cancel") if ending == "cancelled" else shop.release("charge")
+        if ending == "cancelled":
+            await client.post(f"/v1/runs/{run_id}/cancel")
+            await client.ending(run_id)
+        may_reply.set()
         assert (await client.ending(run_id))["status"] == ending
         await client.ending(await client.say("c", "next"))
         assert (await kinds(client, "c")).count("mind this") == 1

@@ -109,7 +109,7 @@ class Steer:
 
     content: tuple[Json, ...]
     key: str = ""
-    """By which its sender can tell that it has been logged."""
+    """The same each time that it is sent, so that it is logged once."""
 
 
 @dataclass(frozen=True, slots=True)

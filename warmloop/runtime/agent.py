@@ -34,7 +34,7 @@ from warmloop.runtime.steering import Inbox
 from warmloop.runtime.store import Store, StreamTracker
 from warmloop.runtime.tasks import background_tasks
 from warmloop.runtime.terms import chosen_terms
-from warmloop.runtime.turn import prepare_prefix
+from warmloop.runtime.turn import adopt_history, prepare_prefix
 from warmloop.tools.content import prompt_content
 from warmloop.tools.tool import Content, ContextT, Tool
 
@@ -210,6 +210,7 @@ class Agent(Settings[ContextT]):
         async with self._running(self._session, conversation, options) as run:
             rewrites = len(run.state.rewrites)
             try:
+                await adopt_history(run)
                 return await compact_despite_rejections(run)
             except OverBudgetError:
                 return len(run.state.rewrites) > rewrites

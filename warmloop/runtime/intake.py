@@ -1,6 +1,6 @@
 """The start of a run: logging what its caller gave it, which is a prompt, or the decisions that it was waiting for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from warmloop.conversation.calls import ToolCall
@@ -46,7 +46,7 @@ def _take_prompt(run: Run, prompt: Prompt) -> None:
         take_steers(run)
     last = state.prompt.entry if state.prompt else None
     is_same = isinstance(last, Prompt) and (last.content, last.tags) == (prompt.content, prompt.tags)
-    if is_same and isinstance(last, Prompt) and last.background == prompt.background and state.needs_reply:
+    if state.needs_reply and any(_is_repeat(prompt, earlier) for earlier in _prompts_of_last_run(run)):
         run.record(replace(prompt, repeats=True))
         return
     abandon_calls(run)
@@ -55,6 +55,19 @@ def _take_prompt(run: Run, prompt: Prompt) -> None:
     elif state.interruption and state.interruption.cause == "cancelled" and not is_same:
         run.record(_CANCELLED)
     run.record(prompt)
+
+
+def _prompts_of_last_run(run: Run) -> Iterator[Prompt]:
+    """Its own, and the messages that steered it."""
+    for entry in reversed(run.conversation.entries):
+        if isinstance(entry, Prompt):
+            yield entry
+            if not entry.steers:
+                return
+
+
+def _is_repeat(prompt: Prompt, earlier: Prompt) -> bool:
+    return (prompt.content, prompt.background, prompt.tags) == (earlier.content, earlier.background, earlier.tags)
 
 
 def _resume(run: Run, given: Terms, approvals: Mapping[str, bool | str | Content]) -> None:

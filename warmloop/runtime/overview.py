@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import anyio.to_thread
 
 from warmloop.conversation.encoding import estimate_tokens
-from warmloop.conversation.log import Conversation
 from warmloop.conversation.rendering import render
 from warmloop.policies.compaction import context_size
 from warmloop.runtime.context.prefix import update_prefix, wanted_delivery
@@ -48,7 +47,7 @@ async def available_tools(run: Run) -> list[Tool]:
 async def overview(run: Run) -> Overview:
     tools = await available_tools(run)
     if run.state.prefix is None:
-        run = replace(run, conversation=Conversation(), store=None)
+        run = replace(run, conversation=run.conversation.copy(), store=None)
         await update_prefix(run, await wanted_delivery(run.session, None), run.lost)
     state, rendering = run.state, render(run.state)
     assert state.prefix

@@ -5,7 +5,8 @@ from warmloop.conversation.entries import Delivery, Prompt, Reply
 from warmloop.conversation.replies import mended_calls
 from warmloop.runtime.api.errors import RequestError
 from warmloop.runtime.cache.shared_prefix import one_writer
-from warmloop.runtime.context.prefix import wanted_delivery
+from warmloop.runtime.context.options import update_options
+from warmloop.runtime.context.prefix import update_prefix, wanted_delivery
 from warmloop.runtime.context.preparation import Prepared, prepare
 from warmloop.runtime.recovery.attempts import Recovery
 from warmloop.runtime.recovery.detection import check_deferral
@@ -33,6 +34,13 @@ async def prepare_prefix(run: Run) -> None:
     """Make an empty conversation into a request for the prefix that real ones will have."""
     run.record(Prompt((text_block("Hello."),)))
     await prepare(run, await _choose_delivery(run))
+
+
+async def adopt_history(run: Run) -> None:
+    """Give an imported history that has had no turn yet what a summary of it needs."""
+    if run.state.reply and not run.state.options:
+        await update_prefix(run, await _choose_delivery(run), run.lost)
+        await update_options(run, run.lost)
 
 
 async def _choose_delivery(run: Run) -> Delivery:

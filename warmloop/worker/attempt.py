@@ -65,6 +65,7 @@ class Workshop:
 class Attempt:
     _progress: Progress
     _conversation: Conversation
+    _inbox: Inbox
     _started: float
     """When the run would have begun, had its attempts followed one another with no wait between."""
 
@@ -156,24 +157,22 @@ class Attempt:
         options = {**with_input(options, given), "store": self, "on_event": self._hear}
         options["resumed_after"], self._started = run.seconds, anyio.current_time() - run.seconds
         output = await in_thread(JsonSchema, given["output_schema"]) if "output_schema" in given else None
-        inbox = Inbox(steers)
+        self._inbox = Inbox(steers)
         async with background_tasks() as tasks:
             tasks.start_soon(self._publish_events)
-            tasks.start_soon(self._pass_steers, inbox, {steer.key for steer in steers})
+            tasks.start_soon(self._pass_steers)
             result = await run_durably(
-                self._shop.agent, given.get("content"), self._conversation, options, output, inbox
+                self._shop.agent, given.get("content"), self._conversation, options, output, self._inbox
             )
         return Ending(result.status, result.text, result.pending, output=result.output)
 
-    async def _pass_steers(self, inbox: Inbox, passed: set[str]) -> None:
+    async def _pass_steers(self) -> None:
         """One that the run is too far along to take stays in its table, and queues the run again."""
         while True:
             await self._has_steers.wait()
             self._has_steers = anyio.Event()
             for steer in await self._persist(lambda: self._database.read(steering.waiting, self._progress.run)):
-                if steer.key not in passed:
-                    passed.add(steer.key)
-                    await inbox.put(steer)
+                await self._inbox.put(steer)
 
     async def _bring_up_to_date(self, run: Row, head: str, *, has_prompt: bool) -> None:
         """Name the format that is about to be written, and log a cancellation that no attempt was there to see."""
@@ -225,6 +224,8 @@ class Attempt:
                         journal.append, before, entries, lines, events, seconds, provisional
                     )
                     del self._events[: len(events)]
+                    for steer in self._progress.steers:
+                        self._inbox.add(steer)
                     self._shop.watch.ring(before.run)
                     if not self._progress.stalls:
                         self._has_advanced.set()

@@ -53,6 +53,8 @@ class Progress:
     """Crashes since a tool last succeeded."""
     provisional: SideRequest | None = None
     """Stored after the log's end. The other fields leave it out."""
+    steers: Sequence[Steer] = ()
+    """Those that were waiting at the last write, if a call may start next. It must not wait for a poll to see them."""
 
     def after(self, new_entries: Sequence[Entry], event_count: int, provisional: SideRequest | None) -> Self:
         bills = (entry.bill for entry in new_entries if isinstance(entry, Reply | SideRequest))
@@ -65,6 +67,7 @@ class Progress:
             usage=total.usage,
             cost=total.cost,
             stalls=0 if has_advanced else self.stalls,
+            steers=(),
             provisional=provisional or (None if new_entries else self.provisional),
         )
 
@@ -128,4 +131,12 @@ def append(
     if new_events:
         numbered = enumerate(new_events, before.last_event + 1)
         connection.execute(_ADD_EVENTS, [{"run": before.run, "number": n, **each._asdict()} for n, each in numbered])
-    return after
+    return (
+        replace(after, steers=steering.waiting(connection, before.run))
+        if any(map(_leads_to_call, new_entries))
+        else after
+    )
+
+
+def _leads_to_call(entry: Entry) -> bool:
+    return isinstance(entry, Answer | Decision) or (isinstance(entry, Reply) and entry.stop_reason == "tool_use")
