@@ -1,6 +1,6 @@
 """The emulated input bill of one long conversation, with default settings and with each fixed TTL.
 
-    python benchmarks/long_conversation.py DATA [--patterns NAME ...] [--seed N] [--model NAME] [--early]
+    python benchmarks/long_conversation.py DATA [--patterns NAME ...] [--seed N] [--model NAME]
 
 It replays the recorded tasks of DATA/dev/livemcp-traces.jsonl.gz three times over, with the tools of
 DATA/catalogs/mixed-850.jsonl.gz, and pauses between tasks on the emulator's clock.
@@ -10,17 +10,17 @@ import argparse
 import math
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import anyio
+from long_replay import MODEL, PLAIN, Outcome, Rereader, client_of
 from recall import read, read_tools
 
-from warmloop import Agent, Catalog, Compaction, Conversation
+from warmloop import Agent, Catalog, Conversation
 from warmloop.testing import Emulator, Reply, Say, Use
-from warmloop.testing.api.models import find_model
 
 MINUTE, HOUR = 60, 3600
 SECONDS_PER_CALL = 5
@@ -45,32 +45,10 @@ def mixed(breaks: float, absences: float) -> Pauses:
 PATTERNS: dict[str, Pauses] = {
     "none": lambda rng, task: 0,
     "human": mixed(0.3, 0.05),
-    "rare breaks": mixed(0.04, 0),
-    "some breaks": mixed(0.12, 0.02),
-    "many breaks": mixed(0.33, 0),
-    "always a break": mixed(1, 0),
-    "absences only": mixed(0, 0.2),
     "log-normal": lambda rng, task: rng.lognormvariate(math.log(2 * MINUTE), 1.8),
-    "heavy tail": lambda rng, task: 20 * rng.paretovariate(0.6),
-    "exponential": lambda rng, task: rng.expovariate(1 / (4 * MINUTE)),
-    "sittings": lambda rng, task: 16 * HOUR if task % 24 == 0 else 20 * MINUTE if task % 6 == 0 else 30,
-    "busy, then slow": lambda rng, task: 10 if task < 70 else between(rng, 4 * MINUTE, 90 * MINUTE),
-    "slow, then busy": lambda rng, task: 10 * MINUTE if task < 20 else 10,
-    "one early break": lambda rng, task: 15 * MINUTE * (task == 4),
+    "always a break": mixed(1, 0),
     "every two hours": lambda rng, task: 2 * HOUR,
-    # The policy was chosen without these in view.
-    "near the limits": lambda rng, task: rng.choice([5 * MINUTE, 5 * MINUTE, HOUR]) * rng.uniform(0.8, 1.1),
-    "one late break": lambda rng, task: 25 * MINUTE * (task == 110),
-    "slowing down": lambda rng, task: 5 * 1.055**task,
-    "daily, in pairs": lambda rng, task: 24 * HOUR if task % 2 else 45,
 }
-
-
-@dataclass(frozen=True)
-class Outcome:
-    input_bill: float
-    whole_bill: float
-    summaries: int
 
 
 class Replayer:
@@ -99,21 +77,20 @@ class Replayer:
             script.append(Reply(*words, *uses))
         return [*script, Say("a" * max(task["answer_chars"], 1))]
 
-    async def play(self, pauses: Sequence[float], **settings: Any) -> Outcome:
-        conversation = Conversation()
+    async def play(self, pauses: Sequence[float], reread: float = 0, **settings: Any) -> Outcome:
+        """What the model reads again, it reads at the start of its next task, with a request for each result."""
+        conversation, rereader = Conversation(), Rereader(reread)
         with Emulator() as self._api:
             api = self._api
-            agent = Agent(model=self._model, tools=self._catalog, client=api.client(), clock=api.clock, **settings)
+            agent = Agent(model=self._model, tools=self._catalog, client=client_of(api), clock=api.clock, **settings)
             async with agent:
                 for task, pause in zip(self.tasks, pauses, strict=True):
                     api.clock.advance(pause)
-                    api.script, self._steps = self._script(task), list(task["steps"])
-                    result = await agent.run(task["task"], conversation)
+                    api.script, self._steps = [*rereader.calls, *self._script(task)], list(task["steps"])
+                    rereader.calls.clear()
+                    result = await agent.run(task["task"], conversation, on_event=rereader)
                     assert result.status == "completed"
-        summaries = sum(request.is_summary for request in api.requests)
-        api.assert_healthy(rewrites=summaries)
-        cost = find_model(self._model).cost
-        return Outcome(sum(cost(each.usage | {"output_tokens": 0}) for each in api.requests), api.cost, summaries)
+        return Outcome.of(api, self._model)
 
 
 async def main() -> None:
@@ -121,27 +98,23 @@ async def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--patterns", nargs="+", choices=PATTERNS, default=list(PATTERNS), metavar="NAME")
     parser.add_argument("--seed", type=int, default=2)
-    parser.add_argument("--model", default="claude-sonnet-5-6")
-    parser.add_argument("--early", action="store_true", help="let the fixed TTLs compact early too")
+    parser.add_argument("--model", default=MODEL)
     options = parser.parse_args()
 
     replayer = Replayer(options.data, options.model)
-    fixed = Compaction(early=options.early)
-    columns = ["5m", "1h", "default", "to 5m", "to better", "with output", "summaries"]
-    print(f"{'pauses':16}", *(f"{column:>11}" for column in columns))
+    policies: dict[str, dict[str, Any]] = {
+        "5m": {"cache_ttl": "5m", "compaction": PLAIN},
+        "1h": {"cache_ttl": "1h", "compaction": PLAIN},
+        "default": {},
+        "rereading": {"reread": 0.1},
+    }
+    print("pauses           policy     input bill  summaries  rewrites")
     for name in options.patterns:
         rng = random.Random(f"{name} {options.seed}")
         pauses = [PATTERNS[name](rng, task) for task in range(len(replayer.tasks))]
-        short, long = [await replayer.play(pauses, cache_ttl=ttl, compaction=fixed) for ttl in ("5m", "1h")]
-        ours = await replayer.play(pauses)
-        ratios = (
-            ours.input_bill / short.input_bill,
-            ours.input_bill / min(short.input_bill, long.input_bill),
-            ours.whole_bill / min(short.whole_bill, long.whole_bill),
-        )
-        cells = [*(f"${each.input_bill:.2f}" for each in (short, long, ours)), *(f"{ratio:.3f}" for ratio in ratios)]
-        cells.append(f"{short.summaries} > {ours.summaries}")
-        print(f"{name:16}", *(f"{cell:>11}" for cell in cells), flush=True)
+        for policy, settings in policies.items():
+            each = await replayer.play(pauses, **settings)
+            print(f"{name:16} {policy:10} {each.input_bill:10.2f} {each.summaries:10} {each.rewrites:9}", flush=True)
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ SCHEMA = {"type": "object", "properties": {"words": {"type": "integer"}}}
 class Report:
     entries: int
     compactions: int
+    clearings: int
     searches: int
     tools_used: int
     prefix_misses: int
@@ -82,12 +83,18 @@ async def converse(delivery: Delivery, turns: int, compaction: Compaction, cpu: 
                 result = await agent.run(f"Task {len(progress)}", conversation, on_event=count)
                 assert result.status == "completed"
                 progress.append((len(api.requests), cpu()))
-    api.assert_healthy(rewrites=seen[events.Compacted])
+    api.assert_healthy(rewrites=seen[events.Compacted] + seen[events.Cleared])
     # The top level of a usage leaves the API's own compaction out.
     _, *later = (each.usage.get("iterations", [each.usage])[0] for each in api.requests if not each.is_probe)
     misses = sum(usage["cache_read_input_tokens"] < len(SYSTEM) / 2.5 for usage in later)
     return Report(
-        len(conversation.entries), seen[events.Compacted], seen[events.ToolsFound], len(used), misses, progress
+        len(conversation.entries),
+        seen[events.Compacted],
+        seen[events.Cleared],
+        seen[events.ToolsFound],
+        len(used),
+        misses,
+        progress,
     )
 
 
@@ -100,12 +107,13 @@ async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--turns", type=int, default=1_000)
     turns = parser.parse_args().turns
-    print("delivery      entries  compactions  tools used  searches  prefix misses  ms of CPU per request, last/second")
+    print("delivery      entries  summaries  clearings  tools used  searches  prefix misses  ms of CPU, last/second")
     for delivery in get_args(Delivery):
         report = await converse(delivery, turns, Compaction(trigger_tokens=30_000), our_cpu)
         cpu = milliseconds_by_fifth(report.progress)
         print(
-            f"{delivery:12} {report.entries:8} {report.compactions:12} {report.tools_used:11} {report.searches:9}",
+            f"{delivery:12} {report.entries:8} {report.compactions:10} {report.clearings:10}",
+            f"{report.tools_used:11} {report.searches:9}",
             f"{report.prefix_misses:14} ",
             *(f"{each:.2f}" for each in cpu),
             f" {cpu[-1] / cpu[1]:.2f}",

@@ -90,6 +90,8 @@ class Display:
                 self._note("without", f"{event.feature}: {event.evidence}", "yellow")
             case events.Compacted():
                 self._note("compact", "the older turns are now a summary")
+            case events.Cleared():
+                self._note("clear", "old results have left the context, and can be read again")
             case events.RunFinished(result) if result.status in _STOPS:
                 explanation = f". {result.text}" if result.status == "refusal" and result.text else ""
                 self._note("stopped", _STOPS[result.status] + explanation, "yellow")

@@ -11,6 +11,8 @@ SERVER_SEARCH = "tool_search_tool_"
 """How the names of the API's own search tools begin."""
 SEARCH_TOOL_NAME = "search_tools"
 CALL_TOOL_NAME = "call_tool"
+READ_TOOL_NAME = "read_result"
+HISTORY_TOOL_NAME = "search_history"
 UNNAMED = "unnamed"
 """Stands for the name of a call where there is none that can be sent."""
 

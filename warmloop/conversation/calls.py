@@ -4,7 +4,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from warmloop.conversation.blocks import CALL_TOOL_NAME, SEARCH_TOOL_NAME, SERVER_SEARCH
+from warmloop.conversation.blocks import (
+    CALL_TOOL_NAME,
+    HISTORY_TOOL_NAME,
+    READ_TOOL_NAME,
+    SEARCH_TOOL_NAME,
+    SERVER_SEARCH,
+)
 from warmloop.conversation.encoding import Json, from_model
 
 UNKNOWN_OUTCOME = "This call was interrupted, and its outcome is unknown. Check before you repeat it."
@@ -21,7 +27,8 @@ class ToolCall:
 
 def is_internal(name: str) -> bool:
     """Whether a tool only serves the runtime's way of showing schemas and results, and so means nothing to users."""
-    return name in (SEARCH_TOOL_NAME, CALL_TOOL_NAME, "read_result", "search_history") or name.startswith(SERVER_SEARCH)
+    own = (SEARCH_TOOL_NAME, CALL_TOOL_NAME, READ_TOOL_NAME, HISTORY_TOOL_NAME)
+    return name in own or name.startswith(SERVER_SEARCH)
 
 
 def unwrap(given: Json) -> tuple[str, Json] | None:

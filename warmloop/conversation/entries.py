@@ -237,6 +237,10 @@ class Answer:
     """The lines of a search's query that matched nothing."""
     remark: str = ""
     """What the runtime or a server has to say beside the result. It travels within it, never as user text."""
+    sources: tuple[str, ...] = ()
+    """For a page or for excerpts of the history, the ids of what they were taken from."""
+    is_kept: bool = False
+    """Whether its tool asked that it never be cleared."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -256,6 +260,21 @@ class Summary:
     text: str
     keep_from: int | None
     """The position in the log of the first entry that is kept word for word."""
+    quotes: tuple[str, ...] = ()
+    """The texts of some of the user's messages that it replaces, oldest first."""
+    note: str = ""
+    """What the runtime tells the model after it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Clearing:
+    """A rewrite that puts stubs in the place of old results, and takes out schemas that were never used."""
+
+    before: int
+    """The position in the log from which nothing changes."""
+    results: tuple[str, ...]
+    """The ids of their calls."""
+    tools: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -340,6 +359,7 @@ Entry: TypeAlias = (
     | Answer
     | Preload
     | Summary
+    | Clearing
     | StepDown
     | Repair
     | Withdrawal

@@ -6,7 +6,17 @@ from typing import Any, TypeAlias
 
 from warmloop.conversation.blocks import text_of
 from warmloop.conversation.encoding import Json
-from warmloop.conversation.entries import Entry, Preload, Prompt, Reply, SideRequest, StepDown, Summary, Withdrawal
+from warmloop.conversation.entries import (
+    Clearing,
+    Entry,
+    Preload,
+    Prompt,
+    Reply,
+    SideRequest,
+    StepDown,
+    Summary,
+    Withdrawal,
+)
 from warmloop.conversation.result import Result, ToolCall
 from warmloop.conversation.searches import Search
 from warmloop.conversation.usage import CacheDiagnosis, Usage
@@ -115,6 +125,16 @@ class Compacted:
 
 
 @dataclass(frozen=True, slots=True)
+class Cleared:
+    """Old results have given way to stubs, from which the model can read them again."""
+
+    results: tuple[str, ...]
+    """The ids of their calls."""
+    tools: tuple[str, ...]
+    """Those that were found but never used, whose schemas went too."""
+
+
+@dataclass(frozen=True, slots=True)
 class Withdrawn:
     """Something has left the context, so that the conversation can go on. The log keeps it."""
 
@@ -142,6 +162,7 @@ Event: TypeAlias = (
     | Steered
     | SteppedDown
     | Compacted
+    | Cleared
     | Withdrawn
     | RunFinished
 )
@@ -164,6 +185,8 @@ def events_of(entry: Entry, searches: Iterable[Search]) -> Iterator[Event]:
             yield Steered(text_of(entry.content))
         case Summary():
             yield Compacted(entry.text)
+        case Clearing():
+            yield Cleared(entry.results, entry.tools)
         case StepDown():
             yield SteppedDown(entry.feature, entry.evidence)
         case Withdrawal() if entry.reason != "replaced":

@@ -62,8 +62,10 @@ def _blocks(entry: ContextEntry | Answer) -> list[Json]:
     match entry:
         case Prompt():
             return [*_texts(entry.background), *entry.content]
-        case Note() | Summary():
+        case Note():
             return _texts(entry.text) if entry != CLOSE_TURN else []
+        case Summary():
+            return [block for text in (entry.text, *entry.quotes, entry.note) for block in _texts(text)]
         case Round():
             return [block for answer in entry.answers for block in _blocks(answer)]
         case Reply():
@@ -102,7 +104,9 @@ def _rebuilt(entry: Any, kept: Iterator[Json | None], note: str | None, names: C
         case Prompt():
             return replace(entry, background=text(entry.background), content=blocks(entry.content))
         case Note() | Summary():
-            return replace(entry, text=text(entry.text))
+            new = replace(entry, text=text(entry.text))
+            is_note = isinstance(entry, Note)
+            return new if is_note else replace(new, quotes=tuple(map(text, new.quotes)), note=text(new.note))
         case Round():
             return replace(entry, answers=tuple(_rebuilt(each, kept, note, names) for each in entry.answers))
         case Reply():

@@ -41,6 +41,7 @@ _MARKERS: dict[Ttl, bytes] = {
 }
 _ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
 _LONGEST_NAME = 128
+_QUOTE = "<earlier_message_from_user>\n{}\n</earlier_message_from_user>"
 _SUMMARY = "This conversation began earlier. Here is your summary of it so far.\n\n<earlier>\n{}\n</earlier>"
 
 
@@ -167,7 +168,8 @@ class Rendering:
             case Note():
                 self._add("user", [text_block(entry.text)])
             case Summary():
-                self._add("user", [text_block(_SUMMARY.format(entry.text))])
+                quotes = (_QUOTE.format(each) for each in entry.quotes if each)
+                self._add("user", map(text_block, filter(None, [*quotes, _SUMMARY.format(entry.text), entry.note])))
             case Preload():
                 self._add_search(entry.call_id, entry.found, entry.remark)
                 self._add("user", [text_block(entry.note)])

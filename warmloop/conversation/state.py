@@ -15,12 +15,15 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Literal, NamedTuple, TypeAlias
 
+from warmloop.conversation.archive import Archive
 from warmloop.conversation.blocks import before_fallback, is_server_search, text_block
+from warmloop.conversation.clearing import cleared
 from warmloop.conversation.context import CLOSE_TURN, Item, Round, text_only, without_extras, without_server_calls
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import (
     Answer,
     ApprovalRequest,
+    Clearing,
     Decision,
     Discovery,
     Entry,
@@ -78,7 +81,14 @@ class Call:
 
 
 Reason: TypeAlias = Literal[
-    "prefix", "compaction", "withdrawal", "tool_rejected", "media_rejected", "thinking_rejected", "turn_abandoned"
+    "prefix",
+    "compaction",
+    "clearing",
+    "withdrawal",
+    "tool_rejected",
+    "media_rejected",
+    "thinking_rejected",
+    "turn_abandoned",
 ]
 
 
@@ -125,7 +135,9 @@ class State(Memoizing):
     calls: dict[str, Call] = field(default_factory=dict)
     call_ids: set[str] = field(default_factory=set)
     """Of every call so far."""
-    oversized: dict[str, Answer] = field(default_factory=dict)
+    archive: Archive = field(default_factory=Archive)
+    is_shortened: bool = False
+    """Whether a summary or a clearing has ever taken something out of the context."""
 
     known: dict[str, Discovery] = field(default_factory=dict)
     """Every tool ever shown, by its name on the wire."""
@@ -187,11 +199,11 @@ class State(Memoizing):
                 return self._why_call_cannot_advance(entry)
             case Reply(is_imported=True) if self.prefix:
                 return "a history can be imported only at the start"
-            case Reply(is_imported=False) | Summary() | Repair() | Preload() if self.prefix is None:
+            case Reply(is_imported=False) | Summary() | Clearing() | Repair() | Preload() if self.prefix is None:
                 return f"a {type(entry).__name__.lower()} needs a prefix before it"
             case Resume() | Interruption() | Steer() if self.prompt is None:
                 return "there has been no run"
-            case Reply() | Prefix() | Summary() | Repair() | Withdrawal() if self.calls:
+            case Reply() | Prefix() | Summary() | Clearing() | Repair() | Withdrawal() if self.calls:
                 return f"a {type(entry).__name__.lower()} can't come while a call is unanswered"
             case Reply() if not all(map(_is_well_formed, entry.blocks)):
                 return "a call lacks its id, its name or its input"
@@ -217,6 +229,7 @@ class State(Memoizing):
     def apply(self, position: int, entry: Entry) -> None:
         if why := self._why_illegal(entry):
             raise ConversationError(why)
+        self.archive.add(position, entry)
         match entry:
             case Prompt():
                 self._take_prompt(position, entry)
@@ -226,7 +239,7 @@ class State(Memoizing):
                 self._take_reply(position, entry)
             case ApprovalRequest() | Decision() | Start() | Answer():
                 self._advance_call(position, entry)
-            case Prefix() | Summary() | Repair() | Withdrawal():
+            case Prefix() | Summary() | Clearing() | Repair() | Withdrawal():
                 self._rewrite(position, entry)
             case Options():
                 self.options = entry
@@ -269,6 +282,7 @@ class State(Memoizing):
             self.evicted = []
         elif self._stopped and not self.mid_turn:
             self.context.append(self._stopped)
+            self.archive.add(self._stopped.position, *self._stopped.entries)
             self._stopped = None
         self._queued.append(item)
         self.needs_reply = True
@@ -294,6 +308,7 @@ class State(Memoizing):
         if reply.is_compaction:
             # The API ignores all before its block, but the first message still has to be the user's.
             self.context = [*filter(None, [self.prompt]), self.context[-1]]
+            self.is_shortened = True
             if is_turn_lost:
                 self._server_calls.clear()
             self._rewritten(position, "compaction")
@@ -345,21 +360,23 @@ class State(Memoizing):
 
     def _take_answer(self, position: int, answer: Answer) -> None:
         self._load(answer)
-        if answer.shown is not None:
-            self.oversized[answer.call_id] = answer
         if not self.pending:
             answers = tuple(call.answer for call in self.calls.values() if call.answer)
             self.context.append(Item(position, Round(answers, exclusive=bool(self._server_calls))))
             self.calls, self.needs_reply = {}, True
             self._release_input()
 
-    def _rewrite(self, position: int, entry: Prefix | Summary | Repair | Withdrawal) -> None:
+    def _rewrite(self, position: int, entry: Prefix | Summary | Clearing | Repair | Withdrawal) -> None:
         match entry:
             case Prefix():
                 self._rewritten(position, "prefix", entry)
             case Summary():
                 self.context = [Item(position, entry), *self._kept_from(entry.keep_from)]
+                self.is_shortened |= bool(entry.note)  # a log of version 1 goes on with the same bytes
                 self._rewritten(position, "compaction")
+            case Clearing():
+                self.context, self.is_shortened = cleared(self.context, entry), True
+                self._rewritten(position, "clearing")
             case Repair():
                 self._rewritten(position, self._repair(entry))
             case Withdrawal():
@@ -379,7 +396,8 @@ class State(Memoizing):
         return "tool_rejected" if repair.set_aside else "thinking_rejected"
 
     def _drop_media(self) -> None:
-        start = len(self.context) - len(self.unanswered)
+        start, parts = len(self.context) - len(self.unanswered), parts_of(self.unanswered)
+        self._forget({part: block for part, block in parts.items() if block["type"] != "text"})
         self._set_context([*self.context[:start], *(Item(at, text_only(entry)) for at, entry in self.unanswered)])
 
     def _abandon_server_calls(self) -> None:
@@ -392,6 +410,7 @@ class State(Memoizing):
         # Input that no reply has followed was never part of a signature or of a prefix that was read.
         is_at_tail = not any(isinstance(item.entry, Reply) and item.entry.blocks for item in self.context[first:])
         self.set_aside.update(filter(None, (tool_of(parts[part]) for part in gone)))
+        self._forget({part: parts[part] for part in gone})
         self._set_context(without(self.context, gone, _NOTES[withdrawal.reason], self._tool_names()))
         for part in gone:
             self._server_calls.pop(parts[part].get("id", ""), None)
@@ -400,6 +419,10 @@ class State(Memoizing):
             self._reload()
         else:
             self._rewritten(position, "withdrawal")
+
+    def _forget(self, parts: dict[Part, Json]) -> None:
+        items = {item.position: item for item in reversed(self.context)}
+        self.archive.withdraw([(items[part.position], block) for part, block in parts.items()])
 
     def _set_context(self, edited: list[Item]) -> None:
         self.context = edited

@@ -7,6 +7,7 @@ from warmloop.conversation.encoding import Json, to_text
 from warmloop.conversation.entries import (
     Answer,
     ApprovalRequest,
+    Clearing,
     Decision,
     Entry,
     Interruption,
@@ -59,6 +60,8 @@ def _remark(entry: Entry) -> str | None:
             return f"{entry.call_id} {'approved' if entry.approved else 'refused'}"
         case StepDown():
             return f"went on without {entry.feature}: {entry.evidence}"
+        case Clearing():
+            return f"cleared {len(entry.results)} old results and {len(entry.tools)} unused schemas from the context"
         case Repair():
             return f"repaired the history: {entry.evidence}"
         case Withdrawal():

@@ -81,6 +81,7 @@ CacheCause: TypeAlias = Literal[
     "ttl_expired",
     "ttl_changed",
     "compaction",
+    "clearing",
     "delivery_changed",
     "system_changed",
     "system_unstable",

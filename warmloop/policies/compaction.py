@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from warmloop.conversation.context import Item, Round
+from warmloop.conversation.encoding import estimate_tokens
 from warmloop.conversation.entries import Answer, Entry, Prompt, Reply, SideRequest, Summary
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.rendering import render
@@ -19,12 +20,13 @@ SUMMARY_TOKENS = 8_000
 
 _LOWEST_SERVER_TRIGGER = 50_000
 _SAFE_SHARE_OF_WINDOW = 0.75  # leaves room for one more round, and then for the summary
-_EXPIRED_SHARE_OF_TRIGGER = 1 / 3
-_PAUSING_SHARE_OF_TRIGGER = 2 / 3
+_EXPIRED_SHARE_OF_TRIGGER = 0.4
+_PAUSING_SHARE_OF_TRIGGER = 0.6
 _RESTORED_SHARE_OF_WINDOW = 0.25
-_KEPT_SHARE = 0.1
+_KEPT_SHARE = 0.05
 _WORTHWHILE_SHARE = 0.3
 _MOST_DOUBLINGS = 6
+_TAGS_TOKENS = 35
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,10 +40,14 @@ class Compaction:
     """
     restore_tokens: int = 15_000
     """The budget for the schemas of the tools that were in use, or a quarter of the window if that is less."""
+    prompt_tokens: int | None = None
+    """The budget for the user's earlier messages, which stay word for word. By default, 5% of the trigger."""
+    clear: bool = True
+    """Clear old results, and summarise only when that doesn't free enough."""
     instructions: str = ""
     """What the summary must preserve, beyond the usual."""
     early: bool | None = None
-    """Compact below the trigger where pauses make that cheaper. By default, unless `cache_ttl` is fixed."""
+    """Clear and summarise below the trigger where that is cheaper. By default, unless `cache_ttl` is fixed."""
     server: bool = False
     """Let the API compact, on endpoints where it can."""
 
@@ -50,8 +56,9 @@ class Compaction:
         lowest = _LOWEST_SERVER_TRIGGER if self.server else 1
         if self.trigger_tokens is not None and self.trigger_tokens < lowest:
             raise ConfigError(f"trigger_tokens must be at least {lowest:,}, not {self.trigger_tokens:,}")
-        if self.restore_tokens < 0:
-            raise ConfigError(f"restore_tokens can't be negative, but is {self.restore_tokens:,}")
+        for name, budget in (("restore_tokens", self.restore_tokens), ("prompt_tokens", self.prompt_tokens)):
+            if budget and budget < 0:
+                raise ConfigError(f"{name} can't be negative, but is {budget:,}")
 
     def trigger(self, model: Model) -> int:
         below_tiers = (int(start * _SAFE_SHARE_OF_WINDOW) for start, _ in model.tiers if start)
@@ -67,6 +74,11 @@ class Compaction:
     def restored_tokens(self, window: int) -> int:
         """Schemas that came back to fill the window would crowd out every new tool, however often it is found."""
         return min(self.restore_tokens, int(window * _RESTORED_SHARE_OF_WINDOW))
+
+    def quoted_tokens(self, model: Model, fixed: int) -> int:
+        """The user's earlier messages get at most a third of the room that the prefix and the request leave."""
+        wanted = int(self.trigger(model) * _KEPT_SHARE) if self.prompt_tokens is None else self.prompt_tokens
+        return min(wanted, int(model.window * _SAFE_SHARE_OF_WINDOW - fixed) // 3)
 
     def kept_tokens(self, model: Model, size: int) -> int:
         return int(min(self.trigger(model), size) * _KEPT_SHARE)
@@ -169,8 +181,26 @@ def is_backing_off(log: Sequence[Entry]) -> bool:
     return failures > 0 and replies < 2 ** min(failures + 1, _MOST_DOUBLINGS)
 
 
+def quotes(state: State, index: int, budget: int) -> tuple[str, ...]:
+    """The user's texts from before a cut that fit a budget: the first message, and then the latest, in their order.
+
+    A request that was cancelled is left out, since nothing beside it would say so.
+    """
+    kept = {item.position for item in (*state.context[index:], *filter(None, [state.prompt]))}
+    records = state.archive.records.values()
+    prompts = [each for each in records if each.kind == "prompt" and not (each.is_cancelled or each.position in kept)]
+    texts = [(each.position, block["text"]) for each in prompts for block in each.blocks if block["type"] == "text"]
+    order = sorted(range(len(texts)), key=lambda at: (texts[at][0] != texts[0][0], -at))
+    chosen = within_budget((quote_tokens(texts[at][1]) for at in order), budget)
+    return tuple(texts[at][1] for at in sorted(order[each] for each in chosen))
+
+
+def quote_tokens(text: str) -> int:
+    return estimate_tokens(text) + _TAGS_TOKENS
+
+
 def within_budget(sizes: Iterable[int], budget: int) -> list[int]:
-    """The indexes of the schemas to restore, given their sizes with the most wanted first."""
+    """The indexes of what fits a budget, given the sizes with the most wanted first."""
     chosen = []
     for index, size in enumerate(sizes):
         if size <= budget:

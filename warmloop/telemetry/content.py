@@ -81,7 +81,9 @@ def messages(items: Iterable[Item]) -> list[Json]:
         match entry:
             case Prompt():
                 found.append(message("user", entry.content))
-            case Note() | Summary():
+            case Summary():
+                found.append(message("user", map(text_block, filter(None, [*entry.quotes, entry.text, entry.note]))))
+            case Note():
                 found.append(message("user", [text_block(entry.text)]))
             case Round():
                 results = (

@@ -72,5 +72,6 @@ lost = _meter.create_counter("warmloop.cache.lost", "{USD}", "Money paid beyond 
 searches = _meter.create_counter("warmloop.searches", "{search}", "Searches for tools")
 empty_searches = _meter.create_counter("warmloop.searches.empty", "{search}", "Searches that found nothing")
 unused_tools = _meter.create_counter("warmloop.tools.unused", "{tool}", "Tools that a run found and didn't call")
+clearings = _meter.create_counter("warmloop.clearings", "{clearing}", "Rewrites that cleared old results")
 compactions = _meter.create_counter("warmloop.compactions", "{compaction}", "Summaries that replaced a history")
 steps_down = _meter.create_counter("warmloop.steps_down", "{step}", "Features that a conversation gave up")

@@ -11,7 +11,17 @@ from structlog.contextvars import bound_contextvars, get_contextvars
 
 from warmloop.conversation.blocks import text_block, text_of
 from warmloop.conversation.encoding import Json, estimate_tokens
-from warmloop.conversation.entries import Discovery, Entry, Preload, Reply, SideRequest, StepDown, Summary, Withdrawal
+from warmloop.conversation.entries import (
+    Clearing,
+    Discovery,
+    Entry,
+    Preload,
+    Reply,
+    SideRequest,
+    StepDown,
+    Summary,
+    Withdrawal,
+)
 from warmloop.conversation.events import CallFinished, ToolsFound
 from warmloop.conversation.result import Result, ToolCall
 from warmloop.conversation.searches import Search
@@ -159,6 +169,10 @@ class Observer:
             case Summary():
                 metrics.compactions.add(1)
                 spans.annotate({"warmloop.compaction.summary_tokens": estimate_tokens(entry.text)})
+            case Clearing():
+                metrics.clearings.add(1)
+                counts = {"warmloop.clearing.results": len(entry.results), "warmloop.clearing.tools": len(entry.tools)}
+                spans.mark("warmloop.clearing", counts)
             case Preload():
                 spans.mark("warmloop.rediscovery", _loaded("warmloop.rediscovery", entry.found))
             case Withdrawal() if entry.reason != "replaced":

@@ -33,6 +33,7 @@ class ToolOptions(TypedDict, total=False):
     pinned: bool
     read_only: bool
     idempotent: bool
+    keep_results: bool
     timeout: float | None
     needs_approval: bool | Callable[[Json], bool]
     strict: bool

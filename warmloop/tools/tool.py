@@ -81,6 +81,8 @@ class Tool:
     """It changes nothing, so it may run beside other read-only calls."""
     idempotent: bool = False
     """It may run again when the outcome of a call is unknown."""
+    keep_results: bool = False
+    """Its results are never cleared, and stay in the context until a summary replaces them."""
     timeout: float | None = None
     """Seconds, in place of the agent's `tool_timeout`."""
     needs_approval: bool | Callable[[Json], bool] = False

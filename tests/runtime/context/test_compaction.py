@@ -60,7 +60,7 @@ async def test_a_tool_that_was_found_but_never_used_is_dropped_and_can_be_found_
     api.script, api.expect = [Search("atlas"), *PAST_THE_TRIGGER, Say("Done")], {"rewrites": 1}
     made = agent(delivery=delivery)
     result = await made.run("Go")
-    assert set(result.conversation.state.loaded) == {"ledger", "diary"}
+    assert set(result.conversation.state.loaded) == {"ledger", "diary", "search_history"}
     assert "Read the atlas" not in str(turns(api)[-1].body["messages"])
 
     api.script = [Search("atlas"), Call("atlas"), Say("Found")]
@@ -78,7 +78,7 @@ async def test_the_most_recently_used_tools_come_back_first_and_the_rest_are_nam
     await made.run("Again", conversation)
 
     [preload] = logged(conversation, Preload)
-    assert [each.tool for each in preload.found] == ["bb", "cc"]
+    assert [each.tool for each in preload.found] == ["bb", "cc", "search_history"]
     assert "dd, aa" in preload.note
 
 
@@ -136,7 +136,7 @@ async def test_schemas_that_would_come_straight_back_do_not_count_as_freed(api, 
 async def test_missing_or_implausible_usage_gives_way_to_an_estimate(api, agent, fault):
     api.script, api.expect = [read("ledger", 3_000)] * 12 + [Say("Done")], {"rewrites": 1}
     api.faults.add(fault)
-    await agent(compaction=Compaction(trigger_tokens=30_000)).run("Go")
+    await agent(compaction=Compaction(trigger_tokens=30_000, clear=False)).run("Go")
     [summary] = summaries(api)
     assert 29_000 < size(summary) < 34_000
 
@@ -156,7 +156,7 @@ async def test_missing_or_implausible_usage_gives_way_to_an_estimate(api, agent,
 )
 async def test_a_summary_that_is_not_whole_never_replaces_the_history(api, agent, bad):
     api.script, api.summary = [*PAST_THE_TRIGGER, *[read("menu")] * 8, Say("Done")], bad
-    result = await agent(max_retries=0).run("Go")
+    result = await agent(max_retries=0, compaction=Compaction(trigger_tokens=10_000, clear=False)).run("Go")
     assert result.text == "Done"
     assert not logged(result.conversation, Summary)
     assert 1 <= len(summaries(api)) <= 2
@@ -350,7 +350,8 @@ async def test_an_endpoint_that_cannot_compact_gets_a_summary_from_the_client(ap
 
 
 @pytest.mark.parametrize(
-    "bad", [{"trigger_tokens": 0}, {"trigger_tokens": 49_999, "server": True}, {"restore_tokens": -1}]
+    "bad",
+    [{"trigger_tokens": 0}, {"trigger_tokens": 49_999, "server": True}, {"restore_tokens": -1}, {"prompt_tokens": -1}],
 )
 def test_impossible_settings_are_refused(bad):
     with pytest.raises(ConfigError, match=next(iter(bad))):

@@ -22,6 +22,6 @@ converse = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "long_l
 )
 async def test_a_long_conversation_keeps_its_tools_and_its_prefix(delivery, turns, compaction, at_least):
     report = await converse(delivery, turns, compaction)
-    assert report.compactions >= at_least
+    assert report.compactions + report.clearings >= at_least
     assert report.prefix_misses == 0
     assert report.searches <= report.tools_used

@@ -33,7 +33,7 @@ Purpose: TypeAlias = Literal["turn", "refresh", "summary", "prefix", "one_off"]
 """A `summary` shares the conversation's cache, a `prefix` only the start of it, and a `one_off` none."""
 Explanation: TypeAlias = tuple[CacheCause, str]
 
-SPARE_THE_PREFIX: tuple[CacheCause, ...] = ("compaction", "settings_changed", "history_changed")
+SPARE_THE_PREFIX: tuple[CacheCause, ...] = ("compaction", "clearing", "settings_changed", "history_changed")
 """The causes that lose only the messages, and so less than an expiry does."""
 
 # A gateway's own count of the same prompt can wobble by a few tokens.
@@ -49,6 +49,7 @@ _API_CAUSES: dict[str, CacheCause] = {
 # Those that reach furthest back into the prompt come first.
 _REWRITES: dict[Reason, Explanation] = {
     "compaction": ("compaction", "A summary took the place of the older part of the conversation."),
+    "clearing": ("clearing", "Old results were cleared from the context."),
     "tool_rejected": ("tools_changed", "A tool that the endpoint rejected was taken out."),
     "withdrawal": ("history_changed", "Something that the endpoint rejected or declined was taken out."),
     "media_rejected": ("history_changed", "An image or a document that the endpoint rejected was taken out."),

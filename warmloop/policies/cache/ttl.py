@@ -59,7 +59,8 @@ class RequestHistory:
 
     def after(self, at: float, tokens: int, ttl: Ttl | None) -> "RequestHistory":
         """With one more request."""
-        new, gap = (max(tokens - self.tokens, 0), at - self.at) if self.tokens else (0, 0)
+        new = max(tokens - self.tokens, 0) if self.tokens else 0
+        gap = at - self.at if self.at > -math.inf else 0  # a pause counts even if a rewrite follows it
         kept = math.exp(-new / _MEMORY_TOKENS - (gap >= LIFETIMES["5m"]) / _MEMORY_PAUSES)
         written = self.written * kept + new
         return RequestHistory(

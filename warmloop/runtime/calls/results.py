@@ -1,10 +1,11 @@
 """The log keeps a result whole. The model sees a bounded part, and reads the rest by pages or by searching it."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 
+from warmloop.conversation.archive import Record
 from warmloop.conversation.blocks import block_tokens, is_media, text_block
 from warmloop.conversation.encoding import BYTES_PER_TOKEN, Json, estimate_tokens, to_text
 from warmloop.conversation.entries import Answer
@@ -21,10 +22,14 @@ _AROUND_A_MATCH = 200
 _MATCHES = 40
 _LINE_TOKENS = 12
 _MEDIA_FIELDS = ("type", "source", "citations", "transformations")
+_CANCELLED = "[The user cancelled this request.]"
 
 
-class _Page(Content):
-    """Part of a longer result, which is not to be cut again."""
+@dataclass(frozen=True)
+class Excerpts(Content):
+    """Parts of the history, which are not to be cut again."""
+
+    sources: tuple[str, ...] = ()
 
 
 def failure(message: str) -> Content:
@@ -54,24 +59,56 @@ async def with_text_of_long_pdfs(content: Content, limit: int) -> Content:
 
 def answer(call_id: str, content: Content, limit: int) -> Answer:
     blocks = tuple(content.blocks)
-    if isinstance(content, _Page) or sum(map(_tokens, blocks)) <= limit:
+    if isinstance(content, Excerpts):
+        return Answer(call_id, blocks, sources=content.sources)
+    if sum(map(_tokens, blocks)) <= limit:
         return Answer(call_id, blocks, content.is_error)
     pages = _Pages(call_id, blocks, int(limit))
     return Answer(call_id, blocks, content.is_error, pages.first())
 
 
-def read_result(oversized: Mapping[str, Answer], arguments: Json, limit: int) -> Content:
-    call_id, offset = arguments["id"], int(arguments.get("offset", 0))
-    if call_id not in oversized:
-        known = ", ".join(list(oversized)[-5:]) or "none"
-        raise ToolError(f"No result with that id was cut short. Those that were: {known}.")
-    result = oversized[call_id]
-    pages = _Pages(call_id, result.content, int(limit))
+def read_result(records: Mapping[str, Record], arguments: Json, limit: int) -> Content:
+    key, offset = arguments["id"], int(arguments.get("offset", 0))
+    if (record := records.get(key)) is None:
+        known = ", ".join([name for name, each in records.items() if each.shown][-5:]) or "none"
+        raise ToolError(f"Nothing has that id. Results that were cut short: {known}.")
+    pages = _Pages(key, _readable(record), int(limit))
+    if not pages.text:
+        raise ToolError("There is nothing to read under that id.")
     if not 0 <= offset < len(pages.text):
         raise ToolError(f"The offset must be from 0 to {len(pages.text) - 1}.")
     if wanted := arguments.get("find"):
-        return Content((text_block(_head(_find(pages.text, wanted, offset), limit)),))
-    return _Page(pages.at(offset, result.shown or ()))
+        blocks: Sequence[Json] = (text_block(head(_find(pages.text, wanted, offset), limit)),)
+    else:
+        blocks = pages.at(offset, record.shown if offset else ())  # from the start, the first page may be gone
+    return Excerpts([text_block(_CANCELLED), *blocks] if record.is_cancelled else blocks, sources=(key,))
+
+
+def text_of_record(record: Record, limit: int) -> str:
+    """The text in which `read_result` counts its offsets."""
+    return _Pages("", _readable(record), int(limit)).text
+
+
+def _readable(record: Record) -> Iterator[Json]:
+    """A record's blocks, with text for those that no result may hold, such as calls."""
+    for block in record.blocks:
+        is_legal = record.kind == "result" or block["type"] in ("text", "image", "document", "search_result")
+        yield block if is_legal else text_block("\n".join(_fields(block, "")))
+
+
+def _fields(value: object, name: str) -> Iterator[str]:
+    """Lines of `name: value`. As JSON, an escaped newline would join the word after it."""
+    match value:
+        case {"type": "base64"}:
+            return
+        case dict():
+            for key, each in value.items():
+                yield from () if key == "caller" or key.startswith("encrypted_") else _fields(each, key)
+        case list():
+            for each in value:
+                yield from _fields(each, name)
+        case _:
+            yield f"{name}: {value}"
 
 
 def _is_pdf(block: Json) -> bool:
@@ -156,7 +193,7 @@ class _Pages:
                 break
             attached.append(each.block)
             room = max(room - each.tokens, _LINE_TOKENS)
-        page = _head(text, room)
+        page = head(text, room)
         end = offset + len(page)
         note = (
             f"Cut short at character {end} of {len(self.text)}. For more, use read_result with "
@@ -165,7 +202,7 @@ class _Pages:
         return (text_block(f"{page}\n[{note if end < len(self.text) else 'The end of the result.'}]"), *attached)
 
 
-def _head(text: str, limit: int) -> str:
+def head(text: str, limit: int) -> str:
     size = max(int(limit * BYTES_PER_TOKEN), 4)
     return text[:size].encode(errors="replace")[:size].decode(errors="ignore")
 

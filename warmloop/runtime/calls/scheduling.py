@@ -16,6 +16,7 @@ from warmloop.runtime import builtin
 from warmloop.runtime.api.stream import CUT_OFF
 from warmloop.runtime.calls import gate, results
 from warmloop.runtime.calls.gate import Cleared, Waiting
+from warmloop.runtime.calls.history import search_history
 from warmloop.runtime.calls.invocation import Outcome, failed
 from warmloop.runtime.calls.results import failure
 from warmloop.runtime.calls.scripts import run_script
@@ -28,10 +29,11 @@ from warmloop.tools.schema.wire import InvalidArgumentsError, WireTool
 from warmloop.tools.threads import in_own_thread
 from warmloop.tools.tool import Tool, ToolError
 
-_SEARCH, _CALL, _READ, _CODE = (
-    each["name"] for each in (builtin.SEARCH_TOOLS, builtin.CALL_TOOL, builtin.READ_RESULT, builtin.RUN_CODE)
-)
-_OWN = (_SEARCH, _CALL, _READ, _CODE)
+_OWN = {
+    each["name"]: each
+    for each in (builtin.SEARCH_TOOLS, builtin.CALL_TOOL, builtin.READ_RESULT, builtin.SEARCH_HISTORY, builtin.RUN_CODE)
+}
+_SEARCH, _CALL, _READ, _HISTORY, _CODE = _OWN
 _CUT_OFF = "This call was not run, because its input was cut off. Send it again, in smaller pieces if you can."
 
 
@@ -95,7 +97,7 @@ def _batches(jobs: list[_Job]) -> list[list[_Job]]:
 
 async def _resolve(run: Run, logged: Call) -> _Job:
     name, arguments = _unwrap(logged.block)
-    is_builtin = name in (_SEARCH, _CALL, _READ) or (name == _CODE and run.session.sandbox is not None)
+    is_builtin = name in _OWN and (name != _CODE or run.session.sandbox is not None)
     tool = None if is_builtin else await gate.find_tool(run, name)
     if is_builtin and name != _CALL:
         arguments = _builtin(name).mend(arguments)
@@ -158,16 +160,17 @@ async def _perform(run: Run, job: _Job, verdict: _Verdict) -> bool:
 
 @cache
 def _builtin(name: str) -> WireTool:
-    definition = {_SEARCH: builtin.SEARCH_TOOLS, _READ: builtin.READ_RESULT, _CODE: builtin.RUN_CODE}[name]
-    return WireTool(name, "", definition["input_schema"])
+    return WireTool(name, "", _OWN[name]["input_schema"])
 
 
 async def _use_builtin(run: Run, call: ToolCall) -> Outcome:
     try:
         if call.tool == _CODE:
             return await run_script(run, call)
-        oversized, limit = dict(run.state.oversized), run.settings.max_result_tokens
-        page = await in_own_thread(results.read_result, oversized, call.arguments, limit)
+        limit = run.settings.max_result_tokens
+        if call.tool == _HISTORY:
+            return Outcome(call, await search_history(run.state, call.arguments["query"], limit))
+        page = await in_own_thread(results.read_result, run.state.archive.records.copy(), call.arguments, limit)
     except ToolError as error:
         return failed(call, error, "The call failed")
     return Outcome(call, page)
@@ -178,6 +181,8 @@ def _answer(run: Run, job: _Job, outcome: Outcome) -> Answer:
     if is_from_container(job.logged.block):
         return Answer(call.id, (text_block(text_of(content.blocks) or "null"),), content.is_error)
     answer = results.answer(call.id, content, run.settings.max_result_tokens)
+    if job.tool and job.tool.keep_results:
+        answer = replace(answer, is_kept=True)
     if job.tool and isinstance(outcome.exception, InvalidArgumentsError):
         answer = replace(answer, found=tuple(unseen(run.state, [job.tool], quotes_count=True)))
     # The API's own search loads a tool with no result of ours that could have introduced its server.

@@ -1,10 +1,11 @@
-"""When to compact, and where to cut. The history gives way only to a whole summary, and the prefix is never touched."""
+"""When to shorten the context: by clearing old results if that frees enough, and otherwise by a whole summary."""
 
 from warmloop.conversation.context import Round
 from warmloop.conversation.encoding import estimate_tokens
-from warmloop.conversation.entries import Answer, Prompt, Reply, StepDown
+from warmloop.conversation.entries import Answer, Prompt, Reply, StepDown, Summary
 from warmloop.conversation.rendering import render
 from warmloop.conversation.state import State
+from warmloop.policies import clearing
 from warmloop.policies.cache.ttl import request_history
 from warmloop.policies.compaction import (
     Compaction,
@@ -13,9 +14,12 @@ from warmloop.policies.compaction import (
     is_backing_off,
     is_worthwhile,
     item_sizes,
+    quote_tokens,
+    quotes,
     share_of_trigger,
 )
 from warmloop.policies.delivery import Feature
+from warmloop.policies.models import TYPICAL_PRICES
 from warmloop.runtime.api.errors import RequestError
 from warmloop.runtime.context.options import update_options
 from warmloop.runtime.context.prefix import update_prefix
@@ -38,22 +42,45 @@ async def compact_if_due(run: Run) -> None:
             return
         await run.append(StepDown(Feature.SERVER_COMPACTION.value, evidence))
         await update_prefix(run, state.prefix.wanted, run.lost)
-    if context_size(state) <= _trigger(run, policy) or run.spending.turns < run.next_summary_turn:
-        return
+    size, trigger, is_early = context_size(state), policy.trigger(model), policy.is_early(run.settings.cache_ttl)
+    history, now = request_history(run.conversation), run.settings.clock()
+    at_prompt = any(isinstance(item.entry, Prompt) for item in state.unanswered)
+    if size > trigger * (share_of_trigger(history, now, at_prompt=at_prompt) if is_early else 1):
+        if policy.clear and (entry := clearing.instead_of_summary(state, size, trigger)):
+            await run.append(entry)
+            return
+        if await _summarise_if_worthwhile(run, policy):
+            return
+    if policy.clear and (is_early or size > trigger):
+        prices = model.prices(size) or TYPICAL_PRICES
+        is_cheap = not history.is_warm(now) or clearing.pays(state, size, prices, at_prompt=at_prompt)
+        if is_cheap and (entry := clearing.if_substantial(state, trigger)):
+            await run.append(entry)
+
+
+async def _summarise_if_worthwhile(run: Run, policy: Compaction) -> bool:
+    state, model = run.state, run.session.model
+    if run.spending.turns < run.next_summary_turn:
+        return False
     sizes = item_sizes(state)
     total = render(state).prefix_tokens + sum(sizes)
     index = cut(state.context, sizes, policy.kept_tokens(model, total))
-    returning = min(_schemas_in_use(state, index), policy.restored_tokens(model.window))
-    if not is_worthwhile(_history_tokens(state, index) - returning, total) or is_backing_off(run.conversation.entries):
-        return
+    freed = _history_tokens(state, index) - min(_schemas_in_use(state, index), policy.restored_tokens(model.window))
+    if not is_worthwhile(freed, total) or is_backing_off(run.conversation.entries):
+        return False
     if fixed_tokens(state) > model.window:
-        return  # no summary could make room, so the history is not to blame
+        return False  # no summary could make room, so the history is not to blame
+    budget = _quoted_tokens(run, policy)
+    freed += _tokens_of_quotes(state) - sum(map(quote_tokens, quotes(state, index, budget)))
+    if not is_worthwhile(freed, total):
+        return False
     try:
         is_unsent = bool(state.reply and state.reply.is_imported)
-        await summarise(run, index, overflowed=is_unsent and total > model.window)
+        return await summarise(run, index, budget, overflowed=is_unsent and total > model.window)
     except RequestError as error:
         log.warning("A summary failed, and the history stays as it is.", status=error.status)
         run.next_summary_turn = 2 * run.spending.turns + 2  # an error costs no money, but its retries take time
+        return False
 
 
 async def compact_now(run: Run, *, overflowed: bool = False) -> bool:
@@ -72,7 +99,9 @@ async def compact_now(run: Run, *, overflowed: bool = False) -> bool:
             return False
         if _history_tokens(state, index) < _history_tokens(state, len(state.context)) / 2:
             index = len(state.context)  # the latest round is itself the trouble
-    return _history_tokens(state, index) > 0 and await summarise(run, index, overflowed=overflowed)
+    # After an overflow, the window may be smaller than we know.
+    budget = min(_quoted_tokens(run, policy), kept_tokens) if overflowed else _quoted_tokens(run, policy)
+    return _history_tokens(state, index) > 0 and await summarise(run, index, budget, overflowed=overflowed)
 
 
 def fixed_tokens(state: State) -> int:
@@ -80,12 +109,13 @@ def fixed_tokens(state: State) -> int:
     return render(state).prefix_tokens + sum(item_sizes(state)) - _history_tokens(state, len(state.context))
 
 
-def _trigger(run: Run, policy: Compaction) -> float:
-    trigger = policy.trigger(run.session.model)
-    if not policy.is_early(run.settings.cache_ttl):
-        return trigger
-    at_prompt = any(isinstance(item.entry, Prompt) for item in run.state.unanswered)
-    return trigger * share_of_trigger(request_history(run.conversation), run.settings.clock(), at_prompt=at_prompt)
+def _quoted_tokens(run: Run, policy: Compaction) -> int:
+    return policy.quoted_tokens(run.session.model, fixed_tokens(run.state) - _tokens_of_quotes(run.state))
+
+
+def _tokens_of_quotes(state: State) -> int:
+    summaries = (item.entry for item in state.context[:1] if isinstance(item.entry, Summary))
+    return sum(quote_tokens(text) for each in summaries for text in each.quotes)
 
 
 def _why_server_compaction_fails(state: State, trigger: int) -> str | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from warmloop.conversation.blocks import notice
+from warmloop.conversation.blocks import HISTORY_TOOL_NAME, notice
 from warmloop.conversation.encoding import Json, digest, plain_copy
 from warmloop.conversation.entries import Delivery, Prefix, RewriteReason, StepDown, defers
 from warmloop.conversation.errors import ModelError
@@ -92,7 +92,8 @@ def _reason_to_rewrite(session: Session, state: State, wanted: Delivery, deliver
         "model": current.model != settings.model,
         "system": current.system != settings.system and current.system != plain_copy(settings.system),
         "tools": current.tools_digest != _digest(session, current.wanted)
-        or not state.set_aside.isdisjoint(current.pinned.values()),
+        or not state.set_aside.isdisjoint(current.pinned.values())
+        or (state.is_shortened and current.delivery == "eager" and not current.holds(HISTORY_TOOL_NAME)),
         "delivery": current.wanted != wanted,
         "settings": current.settings != _body_settings(session, state),
     }
@@ -114,9 +115,12 @@ def _build(
 
     instructions = lookup.instructions(session.catalog, (tool.server for tool in resident))
     searches = delivery != "eager" or bool(session.catalog.servers)
+    # Other deliveries load this tool once it is needed. Here that would cost the cached prefix.
+    recalls = delivery == "eager" and (state.is_shortened or bool(settings.compaction and (searches or resident)))
     tools = [
         *(_ways_to_search(delivery) if searches else ()),
-        *([builtin.READ_RESULT] if searches or resident else ()),
+        *([builtin.READ_RESULT] if searches or resident or recalls else ()),
+        *([builtin.SEARCH_HISTORY] if recalls else ()),
         *([builtin.RUN_CODE] if settings.code else ()),
         *definitions.values(),
         *([notice(builtin.SERVER_NOTES, "\n".join(instructions))] if instructions else ()),

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable
 
+from warmloop.conversation.blocks import HISTORY_TOOL_NAME
 from warmloop.conversation.encoding import estimate_tokens
-from warmloop.conversation.entries import Preload
+from warmloop.conversation.entries import Discovery, Preload
+from warmloop.conversation.state import State
 from warmloop.policies.compaction import Compaction, within_budget
+from warmloop.runtime import builtin
 from warmloop.runtime.context.discovery import introductions, is_usable, unseen
 from warmloop.runtime.context.prefix import resident_tools
 from warmloop.runtime.run import Run
@@ -34,6 +37,14 @@ def _available(run: Run, tool_ids: Iterable[str]) -> list[Tool]:
     return [tool for tool in tools if not run.permissions.denies(tool) and is_usable(run.session, run.state, tool)]
 
 
+def _history_tool(state: State) -> list[Discovery]:
+    """The definition of `search_history`, if there is something for it to find and the model can't see it."""
+    assert state.prefix
+    name = HISTORY_TOOL_NAME
+    is_missing = not (name in state.loaded or name in state.set_aside or state.prefix.holds(name))
+    return [Discovery(name, builtin.SEARCH_HISTORY)] if state.is_shortened and is_missing else []
+
+
 def _preload(run: Run) -> Preload | None:
     state, budget = run.state, (run.settings.compaction or Compaction()).restored_tokens(run.session.model.window)
     wanted = unseen(state, _available(run, state.evicted), quotes_count=True)
@@ -48,7 +59,9 @@ def _preload(run: Run) -> Preload | None:
         notes.append(f"Search for these by name before you call them again: {', '.join(dropped)}.")
     if fresh:
         notes.append(f"New or changed, and replacing any earlier form: {', '.join(each.name for each in fresh)}.")
+    if recall := _history_tool(state):
+        notes.append(f"{HISTORY_TOOL_NAME} finds whatever has left your context.")
     call_id = f"toolu_load_{len(run.conversation.entries)}"
-    found = (*restored, *fresh)
+    found = (*restored, *fresh, *recall)
     remarks = introductions(run.session.catalog, state, _available(run, (each.tool for each in found)))
     return Preload(call_id, found, " ".join([*notes, "Go on."]), "\n".join(remarks)) if notes else None

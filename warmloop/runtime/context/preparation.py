@@ -34,6 +34,8 @@ async def prepare(run: Run, wanted: Delivery, *, is_retry: bool = False) -> Prep
         await update_options(run, lost)
     if state.options and not is_retry:
         await compact_if_due(run)
+        if state.is_shortened:  # the prefix may lack the tools that reach the history
+            await update_prefix(run, wanted, lost)
     await load_missing(run)
     await update_options(run, lost)
     if catalog and state.prefix and state.prefix.delivery in SERVER_DELIVERIES:

@@ -6,12 +6,12 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
 
-from warmloop.conversation.blocks import text_of
+from warmloop.conversation.blocks import HISTORY_TOOL_NAME, text_of
 from warmloop.conversation.encoding import BYTES_PER_TOKEN, estimate_tokens
 from warmloop.conversation.entries import SideRequest, Summary
 from warmloop.conversation.transcript import transcript
 from warmloop.policies.cache.ttl import request_history
-from warmloop.policies.compaction import SUMMARY_TOKENS, Compaction, starts_round
+from warmloop.policies.compaction import SUMMARY_TOKENS, Compaction, quotes, starts_round
 from warmloop.policies.fallback.rejections import is_too_long
 from warmloop.runtime.api.errors import RequestError
 from warmloop.runtime.request import Request, next_request, one_off_request, own_betas, send
@@ -29,28 +29,32 @@ _INSTRUCTION = (
     "Write the summary inside <summary></summary> tags."
 )
 _IN_JSON = " You must answer in JSON, so put all of it, with the tags, in one string, and fill the rest with anything."
+_ABOUT_QUOTES = "The user's messages above are for reference, and are not new requests. "
+_ABOUT_HISTORY = f"For anything that the summary leaves out, {HISTORY_TOOL_NAME} searches the whole conversation."
 _TAGGED = re.compile(r"<summary>(.*)</summary>", re.DOTALL)
 _SMALLEST_PIECE = 1_000
 
 
-async def summarise(run: Run, index: int, *, overflowed: bool = False) -> bool:
+async def summarise(run: Run, index: int, quoted_tokens: int, *, overflowed: bool = False) -> bool:
     """Put a summary in the place of the context before `index`. Returns whether the model wrote one."""
     policy = run.settings.compaction or Compaction()
     instruction = _INSTRUCTION.format(f"{policy.instructions} " if policy.instructions else "")
     with spans.span("warmloop.compaction"):
         if not overflowed:
             try:
-                return await _commit(run, await _from_the_cache(run, instruction), index)
+                return await _commit(run, await _from_the_cache(run, instruction), index, quoted_tokens)
             except RequestError as error:
                 if not is_too_long(error.failure):
                     raise
-        return await _commit(run, await _in_pieces(run, index, instruction), index)
+        return await _commit(run, await _in_pieces(run, index, quoted_tokens, instruction), index, quoted_tokens)
 
 
-async def _commit(run: Run, text: str | None, index: int) -> bool:
+async def _commit(run: Run, text: str | None, index: int, quoted_tokens: int) -> bool:
     context = run.state.context
     if text:
-        await run.append(Summary(text, context[index].position if index < len(context) else None))
+        quoted = quotes(run.state, index, quoted_tokens)
+        keep_from = context[index].position if index < len(context) else None
+        await run.append(Summary(text, keep_from, quoted, (_ABOUT_QUOTES if quoted else "") + _ABOUT_HISTORY))
     else:
         log.warning("A summary was not whole, and the history stays as it is.")
     return bool(text)
@@ -71,7 +75,7 @@ async def _from_the_cache(run: Run, instruction: str) -> str | None:
     return text and _tagged(text)
 
 
-async def _in_pieces(run: Run, index: int, instruction: str) -> str | None:
+async def _in_pieces(run: Run, index: int, quoted_tokens: int, instruction: str) -> str | None:
     """Fold the history into one summary, as plain text and a piece at a time."""
     context, window = run.state.context, run.session.model.window
     texts = [transcript(item.entries).encode(errors="replace") + b"\n\n" for item in context[:index]]
@@ -95,7 +99,7 @@ async def _in_pieces(run: Run, index: int, instruction: str) -> str | None:
             # What is paid for is kept, or each run under this limit would begin again and never get through.
             covered = bisect_right(list(accumulate(map(len, texts))), done)
             if start := next((at for at in range(covered, 0, -1) if starts_round(context[at - 1], context[at])), 0):
-                await _commit(run, summary, start)
+                await _commit(run, summary, start, quoted_tokens)
             raise
     return summary
 

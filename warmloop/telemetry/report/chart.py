@@ -11,6 +11,7 @@ _SERIES = (
 )
 _MARKS = {
     "discovery": ("circle", "#1a7f5a"),
+    "clearing": ("diamond", "#0b7285"),
     "compaction": ("square", "#7a4fc0"),
     "step down": ("triangle-down", "#8a6500"),
     "miss": ("x", "#c62f2f"),

@@ -8,6 +8,7 @@ from warmloop.conversation.encoding import estimate_tokens
 from warmloop.conversation.entries import (
     Answer,
     ApprovalRequest,
+    Clearing,
     Entry,
     Prefix,
     Preload,
@@ -47,7 +48,7 @@ class Moment:
 
     request: int
     """The number of the first request that it affects."""
-    kind: Literal["discovery", "compaction", "miss", "step down"]
+    kind: Literal["discovery", "clearing", "compaction", "miss", "step down"]
     text: str
     lost: float | None = 0.0
 
@@ -137,6 +138,9 @@ def _moments(entry: Entry, upcoming: int) -> list[Moment]:
         case Summary():
             text = f"A summary of about {estimate_tokens(entry.text):,} tokens replaced the older history."
             return [Moment(upcoming, "compaction", text)]
+        case Clearing():
+            text = f"Cleared from the context. Old results: {len(entry.results)}. Unused schemas: {len(entry.tools)}."
+            return [Moment(upcoming, "clearing", text)]
         case Reply() if entry.is_compaction:
             return [Moment(upcoming - 1, "compaction", "The API replaced the history with a summary.")]
         case Preload() if entry.found:

@@ -112,6 +112,7 @@ class ListedTools:
             read_only=settings.get("read_only", _at(entry, "annotations", "readOnlyHint") is True),
             # Only the application can say that an interrupted call may be sent again.
             idempotent=settings.get("idempotent", settings.get("read_only", False)),
+            keep_results=settings.get("keep_results", False),
             needs_approval=needs_a_person or settings.get("needs_approval", False),
             timeout=settings.get("timeout"),
         )

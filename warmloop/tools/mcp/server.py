@@ -46,6 +46,7 @@ class ToolSettings(TypedDict, total=False):
     pinned: bool
     read_only: bool
     idempotent: bool
+    keep_results: bool
     needs_approval: bool | Callable[[Json], bool]
     timeout: float | None
 
@@ -96,7 +97,7 @@ _FIELDS: dict[str, _Kind] = {
     "max_connections": (int, "a whole number"),
 }
 _TOOL_SETTINGS: dict[str, _Kind] = {
-    **dict.fromkeys(("pinned", "read_only", "idempotent"), _FLAG),
+    **dict.fromkeys(("pinned", "read_only", "idempotent", "keep_results"), _FLAG),
     "needs_approval": ((bool, Callable), "True, False or a function"),
     "timeout": ((int, float, NoneType), "a number"),
 }

@@ -44,15 +44,15 @@ class _Weighted:
             yield unpack(PADDING + name * 8 + server * 4 + description * 2 + arguments)
 
 
-class _BM25:
+class BM25:
     """bm25s, with a weight for each term of a query."""
 
     def __init__(
         self, documents: _Weighted | Sequence[Sequence[int]], numbers: Mapping[str, int], k1: float, b: float
     ) -> None:
         self.numbers = numbers
-        self._size = len(documents)
-        self._index = bm25s.BM25(k1=k1, b=b, int_dtype=np.min_scalar_type(max(self._size, len(numbers))))
+        self.size = len(documents)
+        self._index = bm25s.BM25(k1=k1, b=b, int_dtype=np.min_scalar_type(max(self.size, len(numbers))))
         # Unlike `index`, this writes no debug line into the host's log.
         self._index.scores = self._index.build_index_from_ids([*numbers.values()], documents, show_progress=False)
         self.document_counts: NDArray[np.int64] = np.diff(self._index.scores["indptr"])
@@ -62,7 +62,7 @@ class _BM25:
         for term, weight in weights.items():
             if term in self.numbers:
                 by_weight[weight].append(self.numbers[term])
-        scores = np.zeros(self._size, np.float32)
+        scores = np.zeros(self.size, np.float32)
         for weight, numbers in by_weight.items():
             scores += weight * self._index.get_scores_from_ids(numbers)
         return scores
@@ -71,7 +71,7 @@ class _BM25:
 class _NameShares:
     """Each term's share of the names that it is in. The rarer the term, the larger its share."""
 
-    def __init__(self, documents: Sequence[Document], index: _BM25) -> None:
+    def __init__(self, documents: Sequence[Document], index: BM25) -> None:
         self._numbers = index.numbers
         self._size = len(documents)
         rows = np.repeat(np.arange(self._size), [len(unpack(document.name)) for document in documents])
@@ -100,14 +100,14 @@ class Keywords:
     ) -> None:
         self._documents, numbers = lexicon.read(tools)
         self._terms = list(numbers)
-        self._tools = _BM25(_Weighted(self._documents), numbers, k1=4, b=0.5)
+        self._tools = BM25(_Weighted(self._documents), numbers, k1=4, b=0.5)
         self._names = _NameShares(self._documents, self._tools)
 
         self._servers = servers
         self._about_terms = [terms(text[: fields.MAX_CHARS]) for text in about]
         about_numbers = numbering()
         about_documents = [[about_numbers[term] for term in ("", *each)] for each in self._about_terms]
-        self._about = _BM25(about_documents, about_numbers, k1=1.5, b=0.75)
+        self._about = BM25(about_documents, about_numbers, k1=1.5, b=0.75)
         self.completions = completions(chain(compress(self._terms, self._tools.document_counts), about_numbers))
 
     def scores(self, query: Query) -> Scores:

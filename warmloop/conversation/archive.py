@@ -1,0 +1,119 @@
+"""All that the model may look up again, by id. What a withdrawal takes out of the context goes from here for good."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from warmloop.conversation.blocks import (
+    CALL_TOOL_NAME,
+    HISTORY_TOOL_NAME,
+    READ_TOOL_NAME,
+    THINKING,
+    is_from_container,
+    is_server_search,
+    text_block,
+    unique,
+)
+from warmloop.conversation.calls import unwrap
+from warmloop.conversation.context import Item, Round
+from warmloop.conversation.encoding import Json
+from warmloop.conversation.entries import Answer, Entry, Interruption, Prompt, Reply, Resume
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A prompt, the application's text before one, a reply with its calls, or a whole result."""
+
+    position: int
+    kind: Literal["prompt", "background", "reply", "result"]
+    blocks: Sequence[Json]
+    shown: Sequence[Json] = ()
+    """What the context has in the place of a result that is too long."""
+    tool: str = ""
+    is_cancelled: bool = False
+
+
+@dataclass
+class Archive:
+    records: dict[str, Record] = field(default_factory=dict)
+    """Oldest first. A result has the id of its call."""
+    version: int = 0
+    """Goes up when a record loses something or gets another id, but not when one is added."""
+    _prompts: list[str] = field(default_factory=list)
+    """The ids of the latest run's prompt, and of the messages that steered it."""
+    _tools: dict[str, str] = field(default_factory=dict)
+    """For each call in the latest reply whose result the model will see."""
+
+    def add(self, position: int, entry: Entry) -> None:
+        match entry:
+            case Prompt(repeats=True) | Resume() if self._prompts:
+                self._mark_run(is_cancelled=False)
+            case Interruption():
+                self._mark_run(is_cancelled=entry.cause == "cancelled")
+            case Prompt():
+                if entry.background.strip():
+                    self._put(f"background_{position}", Record(position, "background", [text_block(entry.background)]))
+                self._prompts = [*(self._prompts if entry.steers else ()), f"prompt_{position}"]
+                self._put(self._prompts[-1], Record(position, "prompt", entry.content))
+            case Reply():
+                blocks = entry.blocks
+                calls = (each for each in blocks if each["type"] == "tool_use" and not is_from_container(each))
+                self._tools = {each["id"]: _tool_of(each) for each in calls}
+                self._put(f"reply_{position}", Record(position, "reply", list(filter(_is_worth_finding, blocks))))
+            case Answer() if entry.call_id in self._tools:
+                blocks = [] if entry.sources else list(entry.content)  # a copy would outlive a withdrawal
+                record = Record(position, "result", blocks, entry.shown or (), self._tools[entry.call_id])
+                self._put(entry.call_id, record)
+
+    def _mark_run(self, *, is_cancelled: bool) -> None:
+        self.records |= {key: replace(self.records[key], is_cancelled=is_cancelled) for key in self._prompts}
+
+    def _put(self, key: str, record: Record) -> None:
+        if key in self.records:  # logs of version 1 may use a call's id again
+            other = unique(key, self.records.__contains__)
+            self.records = {other if name == key else name: each for name, each in self.records.items()}
+            self.version += 1
+        self.records[key] = record
+
+    def has_result(self, item: Item, answer: Answer) -> bool:
+        """Whether its call's id leads to this answer of a round."""
+        record = self.records.get(answer.call_id)
+        return record is not None and record.position <= item.position
+
+    def withdraw(self, gone: Sequence[tuple[Item, Json]]) -> None:
+        """Forget these blocks of the context, their copies, and the whole of any record that one was cut from."""
+        for item, block in gone:
+            for key in _sources(item, block):
+                if (record := self.records.get(key)) and block not in record.blocks:
+                    self.records[key] = replace(record, blocks=())
+        blocks = [block for _, block in gone]
+        texts, calls = ({block[key] for block in blocks if key in block} for key in ("text", "id"))
+
+        def stays(block: Json) -> bool:
+            is_of_call = block.get("id", block.get("tool_use_id")) in calls
+            return not (is_of_call or block.get("text") in texts or block in blocks)
+
+        for key, record in self.records.items():
+            if len(kept := list(filter(stays, record.blocks))) < len(record.blocks):
+                self.records[key] = replace(record, blocks=kept)
+        self.version += 1
+
+
+def _sources(item: Item, block: Json) -> Iterator[str]:
+    """The ids of the records that a block of a round stands for. Each excerpt of a search quotes its own."""
+    for answer in item.entry.answers if isinstance(item.entry, Round) else ():
+        if block in (answer.content if answer.shown is None else answer.shown):
+            keys = answer.sources or (answer.call_id,)
+            yield from (key for key in keys if len(keys) == 1 or f'"{key}"' in block.get("text", ""))
+
+
+def _tool_of(call: Json) -> str:
+    wrapped = unwrap(call["input"]) if call["name"] == CALL_TOOL_NAME else None
+    return wrapped[0] if wrapped else str(call["name"])
+
+
+def _is_worth_finding(block: Json) -> bool:
+    """Every search would find its own query first."""
+    if block["type"] == "tool_use":
+        return _tool_of(block) not in (HISTORY_TOOL_NAME, READ_TOOL_NAME)
+    return not (block["type"] in (*THINKING, "compaction") or is_server_search(block))
