@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -32,14 +31,11 @@ def install(*command):
     subprocess.run(command, check=True, env=INSTALLING)
 
 
-def node_22():
-    """The suite needs a newer Node than Debian has."""
-    if int(subprocess.check_output(["node", "--print", "parseInt(process.versions.node)"])) >= 22:
-        return "node"
-    if not (node := INSTALLED / "node" / "bin" / "node").exists():
-        assert shutil.which("micromamba"), "the conformance suite needs Node 22, or micromamba to install it"
-        install("micromamba", "create", "-qy", "-p", node.parents[1], "-c", "conda-forge", "nodejs=22")
-    return node
+def for_node_20(program):
+    """A copy without the one import that needs Node 22. No client scenario uses it, and one that did would fail."""
+    copy = program.with_name("node20.js")
+    copy.write_text(re.sub(r"globSync as \w+,", "", program.read_text("utf-8"), count=1), "utf-8")
+    return copy
 
 
 def scenarios(suite):
@@ -55,7 +51,7 @@ def scenarios(suite):
 def test_every_client_scenario_passes_from_a_config_file(tmp_path):
     prefix = INSTALLED / "conformance"
     install("npm", "install", "--prefix", prefix, "--ignore-scripts", "--no-audit", "--no-fund", SUITE)
-    suite = [node_22(), prefix / "node_modules" / ".bin" / "conformance"]
+    suite = ["node", for_node_20((prefix / "node_modules" / ".bin" / "conformance").resolve())]
     client = f"{sys.executable} {Path(__file__).with_name('conformance_client.py')}"
     env = os.environ | {"PYTHONPATH": str(ROOT / "tests" / "support")}
 
