@@ -140,6 +140,104 @@ def test_an_entry_that_cant_be_used_is_left_out_alone(entry, cause, read, caplog
     assert "hunter2" not in warning
 
 
+@pytest.mark.parametrize(
+    "key",
+    [
+        "exclude_tools",
+        "include_tools",
+        "allowed_tools",
+        "denied_tools",
+        "disallowedTools",
+        "excludedTools",
+        "allowTools",
+        "toolFilter",
+        "disabled-tools",
+        "toolAllowlist",
+        "tool_blacklist",
+        "blockedToolNames",
+        "hiddenTools",
+        "onlyTools",
+        "deny",
+    ],
+)
+def test_a_list_of_tools_restricts_in_any_spelling(key, read, caplog):
+    assert read({"a": {"command": "x", key: ["wipe"]}}) == []
+    assert f'"{key}" restricts it' in caplog.text
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"toolFilter": {"deny": ["wipe"]}},
+        {"tool_configuration": {"enabled": True, "allowed_tools": ["look"]}},
+        {"tool_configuration": {"enabled": False}},
+        {"permissions": {"deny": ["wipe"]}},
+        {"toolPermissions": {"wipe": "deny"}},
+        {"tools": {"wipe": {"enabled": False}}},
+        {"disabledTools": {"wipe": True}},
+        {"includeTools": {"look": True}},
+        {"someClient": {"excludeTools": ["wipe"]}},
+        {"readOnly": True},
+    ],
+)
+def test_a_restriction_is_found_inside_a_table(fields, read, caplog):
+    assert read({"a": {"command": "x", **fields}}) == []
+    assert f'"{next(iter(fields))}" restricts it' in caplog.text
+
+
+def test_keys_that_restrict_nothing_cost_no_server(read, caplog):
+    grants = {key: ["look"] for key in ("autoApprove", "alwaysAllow", "autoApproveTools", "trustedTools", "tags")}
+    empty = {
+        "exclude_tools": [],
+        "toolFilter": {"deny": []},
+        "tool_configuration": {"enabled": True},
+        "readOnly": False,
+    }
+    others = {"toolTimeout": 30, "toolPrefix": "a", "directTools": False, "trust": False, "disabledReason": "was slow"}
+    entry = {"command": "x", "enabled": True, "env": {"EXCLUDE_TOOLS": "a", "B": False}, **grants, **empty, **others}
+    top = {
+        "tools": {"write": False, "b_*": False, "a_*": True, "sandbox": False, "exclude": ["run_shell_command"]},
+        "permission": {"*": "ask", "bash": {"rm *": "deny"}, "apply_patch": "deny"},
+        "permissions": {"allow": ["mcp__a"], "deny": ["Bash(rm:*)", "WebFetch", "mcp__b__wipe"]},
+        "coreTools": ["ls"],
+    }
+    assert (len(read({"mcp": {"a": entry}, **top})), caplog.text) == (1, "")
+
+
+@pytest.mark.parametrize(
+    ("top", "kept"),
+    [
+        ({"tools": {"a_*": False}}, "b"),
+        ({"tools": {"a*": False}}, "b"),
+        ({"tools": {"*_wipe": False}}, ""),
+        ({"permission": {"a_wipe": "deny"}}, "b"),
+        ({"permission": {"a_wipe": {"*": "deny"}}}, "b"),
+        ({"permission": {"*": "deny", "b_*": "allow", "a_look": "allow"}}, "b"),
+        ({"permission": "deny"}, ""),
+        ({"excludeTools": ["a__wipe"]}, "b"),
+        ({"excludeTools": ["wipe"]}, ""),
+        ({"tools": {"exclude": ["mcp_a_wipe"]}}, "b"),
+        ({"permissions": {"deny": ["mcp__a"]}}, "b"),
+    ],
+)
+def test_a_rule_at_the_top_of_a_file_leaves_out_the_servers_that_it_may_concern(top, kept, read, caplog):
+    servers = read({"mcpServers": {name: {"command": "x"} for name in "ab"}, **top})
+    assert "".join(server.name for server in servers) == kept
+    assert f"""'a' is left out: the file's "{next(iter(top))}" may restrict it""" in caplog.text
+
+
+def test_a_server_with_tools_in_its_name_is_no_rule_for_the_others(read):
+    assert [server.name for server in read({"devtools": {"command": "x", "excludeTools": ["a"]}, **GIT})] == ["git"]
+
+
+def test_the_servers_of_every_table_are_read(read):
+    hook = {"statusLine": {"command": "no server"}}
+    assert [server.name for server in read({"mcpServers": {}, "servers": GIT, **hook})] == ["git"]
+    assert read({"mcpServers": {}, **hook}) == []
+    both = read({"mcpServers": GIT, "mcp": {"git": {"command": "x"}, "b": {"command": "y"}}})
+    assert [server.command for server in both] == ["uvx", "y"]
+
+
 def test_of_two_entries_with_one_name_neither_is_guessed(read, caplog):
     text = '{"mcpServers": {"a": {"command": "x"}, "a": {"command": "y"}, "b": {"command": "z"}}}'
     assert [server.name for server in read(text)] == ["b"]

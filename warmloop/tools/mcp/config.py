@@ -9,6 +9,7 @@ from warmloop.conversation.errors import ConfigError
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.mcp import jsonc
 from warmloop.tools.mcp.entry import URL_KEYS, Entry, with_home
+from warmloop.tools.mcp.restrictions import FileRules
 from warmloop.tools.mcp.server import McpServer
 
 log = get_logger(__name__)
@@ -28,10 +29,12 @@ def mcp_servers(path: str | os.PathLike[str]) -> list[McpServer]:
         entries = _entries(document)
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
-    servers = []
+    servers, rules = [], FileRules(_settings(document))
     for name, fields in entries.items():
         try:
             if not _is_switched_off(name, document) and (server := Entry(file, name, fields).server()):
+                if restriction := rules.restriction_on(name):
+                    raise ConfigError(restriction)
                 servers.append(server)
         except ConfigError as error:
             problem = str(error).removeprefix(f"MCP server {name!r}: ")
@@ -53,18 +56,36 @@ def _read(file: Path) -> str:
 
 
 def _entries(document: object) -> Json:
+    """The entries of every table. Of two with one name, that in the earlier table counts."""
+    tables: list[Json] = []
     for key in _SERVER_TABLES:
-        if (entries := _at(document, key)) is jsonc.TWICE:
+        if (table := _at(document, key)) is jsonc.TWICE:
             raise ConfigError(f"{key!r} is defined twice")
-        if isinstance(entries, dict):
-            return entries
-        if entries is not None:
+        if isinstance(table, dict):
+            tables.append(table)
+        elif table is not None and not tables:
             raise ConfigError("the servers must be an object, with each server under its name")
     # OpenCode has them straight under "mcp", and Claude Code's plugins leave out the outer key.
-    for table in (_at(document, "mcp"), document):
-        if isinstance(table, dict) and any(map(_is_entry, table.values())):
-            return {name: fields for name, fields in table.items() if isinstance(fields, dict) or _is_entry(fields)}
-    raise ConfigError('has no "mcpServers" or "servers" object')
+    if loose := _loose_entries(_at(document, "mcp")) or (not tables and _loose_entries(document)):
+        tables.append(loose)
+    if not tables:
+        raise ConfigError('has no "mcpServers" or "servers" object')
+    entries: Json = {}
+    for table in tables:
+        entries |= {name: fields for name, fields in table.items() if name not in entries}
+    return entries
+
+
+def _loose_entries(table: object) -> Json:
+    if not (isinstance(table, dict) and any(map(_is_entry, table.values()))):
+        return {}
+    return {name: fields for name, fields in table.items() if isinstance(fields, dict) or _is_entry(fields)}
+
+
+def _settings(document: object) -> Json:
+    """The top of the file, less any servers that sit there."""
+    members = document.items() if isinstance(document, dict) else ()
+    return {key: value for key, value in members if value is jsonc.TWICE or not _is_entry(value)}
 
 
 def _is_entry(fields: object) -> bool:

@@ -13,6 +13,7 @@ from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import ConfigError
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.mcp.jsonc import TWICE
+from warmloop.tools.mcp.restrictions import restriction_on
 from warmloop.tools.mcp.secrets import is_sensitive
 from warmloop.tools.mcp.server import McpServer, OAuth, Transport
 
@@ -29,14 +30,6 @@ _TRANSPORTS: dict[str, Transport | None] = {
     "http": "http",
     "streamablehttp": "http",
     "sse": "sse",
-}
-_DENY = "name those tools in denied_tools or --deny"
-_ALLOW = "name those tools in allowed_tools or --allow, and the others in denied_tools or --deny"
-_SANDBOX = 'make its "command" start it in a sandbox, such as a container'
-_RESTRICTIONS = {
-    **dict.fromkeys(("excludeTools", "disabledTools", "disabled_tools", "blockedTools", "deniedTools"), _DENY),
-    **dict.fromkeys(("includeTools", "enabledTools", "enabled_tools", "allowedTools", "tools"), _ALLOW),
-    **dict.fromkeys(("sandboxEnabled", "sandbox"), _SANDBOX),
 }
 _VARIABLE = re.compile(r"(?:\$\{(?:env:)?|\{env:)(?P<name>\w+|input:[\w.-]+|/)(?::-(?P<default>[^{}]*))?\}")
 _BARE_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)")
@@ -70,9 +63,10 @@ class Entry:
 
     def server(self) -> McpServer | None:
         """Return the server, or None if the entry switches it off."""
-        if self._get(bool, "disabled") or self._get(bool, "enabled") is False:
+        if self._get(bool, "disabled") or self._get(bool, "enabled", "enable", "isActive") is False:
             return None
-        self._refuse_restrictions()
+        if restriction := restriction_on(self._fields):
+            raise ConfigError(restriction)
         transport = self._transport()
         command, args = self._command_line()
         url = self._text(*URL_KEYS)
@@ -100,13 +94,6 @@ class Entry:
             always_load=self._get(bool, "alwaysLoad"),
             secrets=tuple(self._secrets),
         )
-
-    def _refuse_restrictions(self) -> None:
-        for key, instead in _RESTRICTIONS.items():
-            value = self._fields.get(key)
-            is_harmless = value is None or value in ("*", ["*"]) if instead == _ALLOW else not value
-            if not is_harmless:
-                raise ConfigError(f'"{key}" restricts it, and would not be enforced; remove that key, and {instead}')
 
     def _transport(self) -> Transport | None:
         kind = self._get(str, "type", "transport", "transportType") or ("http" if self._fields.get("httpUrl") else "")
