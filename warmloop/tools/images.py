@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from PIL import ExifTags, Image, ImageOps
 
+from warmloop.conversation.blocks import text_block
 from warmloop.conversation.encoding import Json
 from warmloop.tools.pixels import ImageTooLargeError, PixelBudget, decoding_slot
 
@@ -29,12 +30,12 @@ class FittedImage:
     """If it was scaled, how to get back to the original's coordinates."""
 
 
-def image_block(data: bytes, budget: PixelBudget) -> Json | None:
-    """A block that the API is sure to take, or `None` if the data isn't a whole image of a usable size."""
+def image_blocks(data: bytes, budget: PixelBudget) -> list[Json]:
+    """A block that the API is sure to take, and any note of its scale. Nothing, if it isn't a whole, usable image."""
     with suppress(ImageTooLargeError):
         if fitted := fit_image(data, budget, verify=True):
-            return {"type": "image", "source": fitted.source}
-    return None
+            return [{"type": "image", "source": fitted.source}, *([text_block(fitted.note)] if fitted.note else [])]
+    return []
 
 
 def fit_image(data: bytes, budget: PixelBudget, *, may_scale: bool = True, verify: bool = False) -> FittedImage | None:

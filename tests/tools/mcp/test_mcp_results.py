@@ -96,10 +96,11 @@ def test_a_png_with_a_damaged_colour_profile_is_shown_without_it():
 
 
 def test_a_large_image_is_shrunk_to_fit(monkeypatch):
-    (wide,) = shown(image(picture(size=(9000, 9))))
+    wide, note = shown(image(picture(size=(9000, 9))))
+    assert "by 4.5" in note
     assert Image.open(io.BytesIO(base64.b64decode(wide["data"]))).size == (2000, 2)
     monkeypatch.setattr("warmloop.tools.images.MAX_IMAGE_BYTES", 20_000)
-    (heavy,) = shown(image(picture(size=(100, 100))))
+    heavy, *_ = shown(image(picture(size=(100, 100))))
     assert heavy["media_type"] == "image/jpeg"
     assert len(base64.b64decode(heavy["data"])) < 20_000
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warmloop.conversation.encoding import Json, to_text
-from warmloop.tools.images import image_block
+from warmloop.tools.images import image_blocks
 from warmloop.tools.pixels import PixelBudget
 from warmloop.tools.tool import Content
 
@@ -38,10 +38,10 @@ def to_content(result: Json) -> ServerResult:
     except RecursionError:
         items = [*items, "[Its structured content is nested too deeply to show.]"]
     for item in items:
-        block = _block(item, budget, media=room > 0)
-        room -= block["type"] != "text"
-        if block["type"] != "text" or block["text"].strip():
-            blocks.append(block)
+        for block in _blocks(item, budget, media=room > 0):
+            room -= block["type"] != "text"
+            if block["type"] != "text" or block["text"].strip():
+                blocks.append(block)
     return ServerResult(blocks or [_text("The tool failed." if is_error else "(no output)")], is_error, result)
 
 
@@ -89,35 +89,35 @@ def _with_strings(value: object, change: Callable[[str], object]) -> object:
     return value
 
 
-def _block(item: Any, budget: PixelBudget, *, media: bool) -> Json:
+def _blocks(item: Any, budget: PixelBudget, *, media: bool) -> list[Json]:
     match item:
         case {"type": "text", "text": str(text)} | str(text):
-            return _text(text)
+            return [_text(text)]
         case {"type": "resource", "resource": {"text": str(text)} as resource}:
-            return _text(f"[Resource {resource.get('uri')}]\n{text}")
+            return [_text(f"[Resource {resource.get('uri')}]\n{text}")]
         case {"type": "resource", "resource": {"blob": str(data)} as resource}:
             return _binary(f"Resource {resource.get('uri')}", resource.get("mimeType"), data, budget, media=media)
         case {"type": "image" | "audio" as kind, "data": str(data)}:
             return _binary(kind.capitalize(), item.get("mimeType"), data, budget, media=media)
         case {"type": "resource_link", "uri": str(uri)}:
             details = (item.get(key) for key in ("name", "mimeType", "description"))
-            return _text(f"[Resource link {', '.join(str(part) for part in (uri, *details) if part)}]")
-    return _text(to_text(_with_strings(item, lambda text: "[binary data not shown]" if _as_base64(text) else text)))
+            return [_text(f"[Resource link {', '.join(str(part) for part in (uri, *details) if part)}]")]
+    return [_text(to_text(_with_strings(item, lambda text: "[binary data not shown]" if _as_base64(text) else text)))]
 
 
-def _binary(label: str, media_type: object, encoded: str, budget: PixelBudget, *, media: bool) -> Json:
+def _binary(label: str, media_type: object, encoded: str, budget: PixelBudget, *, media: bool) -> list[Json]:
     try:
         data = base64.b64decode(encoded.rpartition(",")[2])  # some servers send a data: URL
     except ValueError:
-        return _text(f"[{label} not shown: its data is not base64]")
-    if media and (image := image_block(data, budget)):
+        return [_text(f"[{label} not shown: its data is not base64]")]
+    if media and (image := image_blocks(data, budget)):
         return image
     if media and _is_readable_pdf(data):
         source = {"type": "base64", "media_type": "application/pdf", "data": base64.b64encode(data).decode()}
-        return {"type": "document", "source": source}
+        return [{"type": "document", "source": source}]
     if str(media_type).startswith("text/") or str(media_type).endswith(("json", "xml", "yaml")) or _is_text(data):
-        return _text(f"[{label}]\n{data.decode(errors='replace')}")
-    return _text(f"[{label} not shown: {media_type or 'unknown type'}, {len(data):,} bytes]")
+        return [_text(f"[{label}]\n{data.decode(errors='replace')}")]
+    return [_text(f"[{label} not shown: {media_type or 'unknown type'}, {len(data):,} bytes]")]
 
 
 def _is_readable_pdf(data: bytes) -> bool:
