@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from oauth_kit import Browser, GuardedServer
-from web_server import error
+from web_server import Reply, WebServer, error, text
 
 from warmloop.testing import Say, Search, Use
 
@@ -100,6 +100,48 @@ def test_a_registered_client_logs_in_and_refreshes_with_its_own_settings(web, cl
     web.access.clear()
     assert act().out == "done\n"
     assert [(grant["client_id"], grant["client_secret"]) for grant in web.grants] == [("mine", "hush")] * 2
+
+
+def test_a_token_in_a_successful_result_stays_out_of_the_conversation(web, cli, servers, act):
+    cli("login", "web", *servers(web={"url": web.url}))
+    web.answers["tools/call"] = lambda _: text(f"You are {list(web.access)}")
+    assert act("--conversation", "chat.jsonl").out == "You are ['***']\n"
+    assert web.MARK not in Path("chat.jsonl").read_text()
+
+
+@pytest.mark.parametrize("oauth", [{}, {"clientId": "mine", "clientSecret": "hush", "callbackPort": 0}])
+def test_a_logout_revokes_the_tokens_of_every_login(oauth, web, cli, servers, act):
+    config = servers(web={"url": web.url, "oauth": oauth})
+    assert [cli("login", "web", *config).code for _ in range(3)] == [0, 0, 0]
+    assert (len(web.refresh), act().out) == (3, "done\n")
+    assert "revoked and deleted" in cli("logout", "web", *config).out
+    assert web.refresh == {}
+    assert web.MARK not in Path("data/logins/oauth.sqlite3").read_text("latin-1")
+
+
+def test_a_logout_says_if_an_earlier_login_was_not_revoked(web, cli, servers):
+    config = servers(web={"url": web.url})
+    for _ in range(2):
+        cli("login", "web", *config)
+    web._revoke = lambda form: Reply(500 if "-1-" in form["token"] else 200)
+    assert "did not revoke them all" in cli("logout", "web", *config).out
+
+
+@pytest.mark.parametrize("whole_bytes", [0, 4096])
+def test_a_damaged_file_of_logins_is_named_stops_no_open_server_and_is_replaced(whole_bytes, web, cli, servers, act):
+    cli("login", "web", *servers(web={"url": web.url}))
+    store = Path("data/logins/oauth.sqlite3")
+    store.write_bytes(store.read_bytes()[:whole_bytes].ljust(store.stat().st_size, b"x"))
+    with WebServer() as open_server:
+        servers(web={"url": open_server.url})
+        ended = act()
+    assert (ended.out, ended.err.count(str(store))) == ("done\n", 1)
+
+    config = servers(web={"url": web.url})
+    logout = cli("logout", "web", *config)
+    assert (logout.code, str(store) in logout.err) == (1, True)
+    login = cli(*advised(cli("tools", "list", *config).err))
+    assert (login.code, "oauth.damaged" in login.err, act().out) == (0, True, "done\n")
 
 
 def test_a_service_needs_no_login(web, servers, act, browser):

@@ -58,7 +58,7 @@ async def logout(server: str, /, *, mcp_config: Files) -> None:
     if revoked is None:
         print(f"You were not logged in to {one_line(server)}.")
     else:
-        fate = "revoked and deleted" if revoked else "deleted here, but the server did not revoke them"
+        fate = "revoked and deleted" if revoked else "deleted here, but the server did not revoke them all"
         print(f"Logged out of {one_line(server)}. The tokens are {fate}.")
 
 

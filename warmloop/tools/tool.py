@@ -64,6 +64,16 @@ class ToolServer:
 running_call: ContextVar[CallContext] = ContextVar("running_call")
 
 
+@dataclass(slots=True)
+class SendState:
+    """Lets a server's tool say that its call is still waiting to be sent, so that a timeout can tell the truth."""
+
+    is_unsent: bool = False
+
+
+send_state: ContextVar[SendState] = ContextVar("send_state")
+
+
 @dataclass(frozen=True, eq=False)
 class Tool:
     """Something the model can call. `handler`, sync or async, takes the arguments as one dict."""

@@ -54,10 +54,17 @@ async def test_a_lost_session_is_replaced_whatever_words_the_server_has_for_it(w
     async with serving(web.server()) as served:
         web.sessions.clear()
         assert await served.text("act") == "done"
-        answers = iter([error(-32000, "No valid session ID provided", status=400), text("again")])
-        web.answers["tools/call"] = lambda _: next(answers)
-        assert await served.text("act") == "again"
-    assert len(web.params_of("initialize")) == 3
+    assert len(web.params_of("initialize")) == 2
+
+
+@pytest.mark.parametrize("ping", [lambda _: {}, error(-32601, "No"), error(-32600, "No pings", status=400)])
+@pytest.mark.parametrize("words", ["Browser session expired", "Repository is not initialized", "No valid session ID"])
+async def test_words_alone_never_send_a_call_again(words, ping, web, serving):
+    web.revision = LEGACY
+    web.answers |= {"tools/call": error(-32000, words, status=400), "ping": ping}
+    async with serving(web.server()) as served:
+        assert (await failure(served)).endswith(f"refused the call: it answered HTTP 400 Bad Request: {words}")
+    assert [len(web.params_of(method)) for method in ("tools/call", "initialize")] == [1, 1]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from mcp.client.auth import OAuthClientProvider
 from mcp.client.oauth import BearerAuth, BrowserAuth, ClientCredentialsAuth
 from mcp.shared.auth import OAuthClientMetadata
 from oauth_kit import Browser, GuardedServer
+from web_server import text, tool
 
 from warmloop import ConfigError
 from warmloop.tools.cache import cache_dir
@@ -98,9 +99,21 @@ async def test_a_list_fetched_with_one_login_is_not_shown_to_another(shop, servi
 async def test_the_sdks_own_auth_logs_in(shop, serving):
     issuer = shop.url.removesuffix("/mcp")
     oauth = ClientCredentialsAuth(shop.url, issuer=issuer, client_id="id", client_secret="dummy", scopes=[])
-    for auth, token in [(oauth, USERS[0]), (BearerAuth(USERS[2]), USERS[2])]:
+    for auth in (oauth, BearerAuth(USERS[2])):
         async with serving(shop.server(auth=auth)) as served:
-            assert (await caller(served, None))["token"] == f"Bearer {token}"
+            assert (await caller(served, None))["token"] == "Bearer ***"
+
+
+async def test_a_token_that_a_server_echoes_is_hidden_in_every_answer(web, serving):
+    token = "t0ps3cret"
+    blob = {"type": "resource", "resource": {"uri": "a:b", "mimeType": "text/plain", "blob": "dDBwczNjcmV0"}}
+    web.answers["tools/list"] = {"tools": [tool("act", description=f"Acts as {token}")]}
+    web.answers["tools/call"] = {"content": [*text(f'"{token}"')["content"], blob], "structuredContent": {token: 1}}
+    async with serving(web.server(auth=BearerAuth(token))) as served:
+        result = await served.call("act")
+        assert served.tool("act").description == "Acts as ***"
+    assert [block["text"] for block in result.blocks] == ['"***"', "[Resource a:b]\n***", '{"***":1}']
+    assert token not in json.dumps(result.sent)
 
 
 async def test_no_log_holds_a_url_a_header_or_an_argument(shop, serving, caplog):

@@ -21,7 +21,7 @@ from warmloop.runtime.run import Run
 from warmloop.telemetry.logs import get_logger, stack_of
 from warmloop.tools.content import ResultReader
 from warmloop.tools.schema.wire import InvalidArgumentsError
-from warmloop.tools.tool import CallContext, Content, Tool, ToolError, running_call
+from warmloop.tools.tool import CallContext, Content, SendState, Tool, ToolError, running_call, send_state
 
 log = get_logger(__name__)
 
@@ -80,6 +80,7 @@ def _drives_a_screen(run: Run, call: ToolCall) -> bool:
 async def _invoke(run: Run, tool: Tool, call: ToolCall, reader: ResultReader, timeout: float) -> Outcome:
     progress = _Progress(run, call) if run.emit else None
     token = running_call.set(CallContext(run.context, call.id, run.conversation.id, progress))
+    sending_token = send_state.set(sending := SendState())
     try:
         with anyio.move_on_after(timeout) as scope:
             value = await reader.finish(await _call_handler(tool.handler, deepcopy(call.arguments), reader))
@@ -96,6 +97,10 @@ async def _invoke(run: Run, tool: Tool, call: ToolCall, reader: ResultReader, ti
         running_call.reset(token)
         if progress:
             progress.is_over = True
+        send_state.reset(sending_token)
+    if scope.cancelled_caught and sending.is_unsent and tool.third_party:
+        message = f"The call was not made. It timed out after {timeout:g} seconds, while waiting to be sent."
+        return Outcome(call, failure(message), TimeoutError(message))
     if scope.cancelled_caught and reader.so_far:
         value = reader.so_far()
         return Outcome(call, await reader.content(value), value=value, may_be_running=not tool.read_only)

@@ -1,6 +1,7 @@
 """Sends one call, and says truly what became of it."""
 
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -23,10 +24,11 @@ from warmloop.tools.mcp.fetching import fetch_page
 from warmloop.tools.mcp.listing import CALL
 from warmloop.tools.mcp.paging import all_pages
 from warmloop.tools.mcp.results import ServerResult, to_content
+from warmloop.tools.mcp.secrets import Tokens
 from warmloop.tools.mcp.server import ServerError
 from warmloop.tools.mcp.session import MOST_QUOTED, SIDE_REQUEST_SECONDS, Session
 from warmloop.tools.threads import in_own_thread
-from warmloop.tools.tool import ToolError, running_call
+from warmloop.tools.tool import SendState, ToolError, running_call, send_state
 
 log = get_logger(__name__)
 
@@ -51,15 +53,24 @@ async def call(session: Session, method: str, name: str, arguments: Json) -> Ser
     if resources.has_links(result) and session.has_resources is False and session.client.server_capabilities.resources:
         session.has_resources = True
         session.changed.set()
-    content = await in_own_thread(to_content, result)
+    content = await in_own_thread(_without_tokens, result, session.tokens)
     if content.is_error:
         hide = session.secrets.hide
         return ServerResult([block | {"text": hide(block["text"])} for block in content.blocks], is_error=True)
     return content
 
 
+def _without_tokens(result: Json, tokens: Tokens) -> ServerResult:
+    content = to_content(tokens.hide_in(result))
+    # Text that came as base64 can be read only now.
+    blocks = [block | {"text": tokens.hide(block["text"])} if "text" in block else block for block in content.blocks]
+    return replace(content, blocks=blocks)
+
+
 async def _send(session: Session, method: str, name: str, arguments: Json) -> tuple[Exchange, Exception | None]:
     failure = None
+    sending = send_state.get(SendState())
+    sending.is_unsent = False
     with exchange() as seen:
         try:
             if method == CALL:
@@ -70,6 +81,7 @@ async def _send(session: Session, method: str, name: str, arguments: Json) -> tu
                 await session.client.list_resources(cursor=arguments.get("cursor"))
         except _REQUEST_ERRORS as error:
             failure = error
+            sending.is_unsent = faults.was_refused(error, seen)
     if trace.get_current_span().is_recording():
         spans.annotate(_attributes(session, method, seen, failure))
     return seen, failure
@@ -119,24 +131,26 @@ async def _is_gone(session: Session, error: Exception, seen: Exchange) -> bool:
     rejection = seen.rejection
     if not rejection or rejection.status == 404:
         return seen.never_ran and session.channel.closed.is_set() and not isinstance(error, OAuthError)
-    if rejection.status != 400 or not (seen.session_id or session.server.transport == "sse"):
+    if rejection.status != 400 or not seen.session_id:
         return False
-    if is_lost := faults.blames_session(rejection) or await _ping_is_rejected(session):
-        session.channel.close(faults.answered(rejection))
-    return is_lost
+    async with session.probing:  # calls that fail together share one verdict
+        if not session.channel.closed.is_set() and await _is_lost(session):
+            session.is_lost = True
+            session.channel.close(faults.answered(rejection))
+    return session.is_lost
 
 
-async def _ping_is_rejected(session: Session) -> bool:
-    """A lost session fails every request, whatever its words. A bad call fails alone."""
-    if session.channel.closed.is_set():
-        return False
-    with exchange() as seen, anyio.move_on_after(SIDE_REQUEST_SECONDS):
-        try:
-            await session.client.session.send_request(types.PingRequest(), types.EmptyResult)
-        except _REQUEST_ERRORS as error:
-            is_unknown = isinstance(error, MCPError) and error.code == types.METHOD_NOT_FOUND
-            return not is_unknown and seen.rejection is not None and seen.rejection.status in (400, 404)
-    return False
+async def _is_lost(session: Session) -> bool:
+    """The protocol has 404 for a lost session, but many servers say 400, in words that a tool could use too.
+
+    A lost session fails every request, and a bad call fails alone. Some reject every ping, so a list confirms it.
+    """
+    for probe in (types.PingRequest(), types.ListToolsRequest()):
+        with exchange() as seen, anyio.move_on_after(SIDE_REQUEST_SECONDS), suppress(*_REQUEST_ERRORS):
+            await session.client.session.send_request(probe, types.EmptyResult)
+        if (status := seen.rejection and seen.rejection.status) != 400:
+            return status == 404
+    return True
 
 
 def _call_failure(session: Session, method: str, error: Exception, seen: Exchange) -> str:

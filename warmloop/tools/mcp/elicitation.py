@@ -22,6 +22,8 @@ from warmloop.tools.tool import running_call
 
 log = get_logger(__name__)
 
+LAST_MOMENT_SECONDS = 0.25
+
 
 @dataclass
 class _Turn:
@@ -41,10 +43,14 @@ class Elicitation:
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
         """Hold a call back until all those in flight have its context."""
-        context = _run_context()
+        context, began = _run_context(), anyio.current_time()
         async with self._queue:
             if self._turn and self._turn.context is not context:
                 await self._turn.over.wait()
+            # Calls that queue together time out together. One sent at its last moment would be of unknown outcome.
+            now = anyio.current_time()
+            if anyio.current_effective_deadline() - now < min(now - began, LAST_MOMENT_SECONDS):
+                await anyio.sleep_forever()
             turn = self._turn = self._turn or _Turn(context)
             turn.calls += 1
         try:

@@ -24,7 +24,6 @@ _MOST_ADVICE = 500
 _REFUSALS = (types.METHOD_NOT_FOUND, types.INVALID_PARAMS, types.URL_ELICITATION_REQUIRED)
 # The TypeScript SDK gives the code for invalid arguments to an invalid result too.
 _ABOUT_THE_RESULT = re.compile(r"output (?:validation|schema)|structured content|tools/call result", re.IGNORECASE)
-_ABOUT_THE_SESSION = re.compile(r"\bsession(?:[ _-]?id\b| not found| expired)|not initialized", re.IGNORECASE)
 # For these, the SDK's advice names its own classes, which a config file can't reach.
 _ADVICE = {
     "resource_mismatch": 'its metadata is for another resource; if you trust that, name it as "resource" in "oauth"',
@@ -99,12 +98,6 @@ def was_refused(error: Exception, seen: Exchange) -> bool:
     if not isinstance(error, MCPError) or seen.result:
         return False
     return seen.never_ran or (error.code in _REFUSALS and not _ABOUT_THE_RESULT.search(error.message))
-
-
-def blames_session(rejection: Rejection) -> bool:
-    """Whether a 400 says that the session is lost. The protocol has 404 for that, but many servers don't."""
-    is_about_the_call = _code_in(rejection) in (types.INVALID_PARAMS, types.INTERNAL_ERROR)
-    return not is_about_the_call and bool(_ABOUT_THE_SESSION.search(rejection.body))
 
 
 def _code_in(rejection: Rejection | None) -> object:

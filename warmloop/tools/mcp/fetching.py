@@ -19,6 +19,7 @@ from warmloop.tools.mcp.listing_file import Listing
 from warmloop.tools.mcp.paging import all_pages
 from warmloop.tools.mcp.server import ServerError
 from warmloop.tools.mcp.session import SIDE_REQUEST_SECONDS, Session, mirrors_headers
+from warmloop.tools.threads import in_thread
 
 log = get_logger(__name__)
 
@@ -32,7 +33,8 @@ async def list_tools(session: Session) -> Listing:
         found = await _lists_resources(session)
         session.has_resources = session.has_resources or found
     is_personal = bool(session.server.oauth and session.channel.credentials)
-    return Listing(tools, session.client.instructions, session.has_resources, ttl, not session.is_modern, is_personal)
+    tools, instructions = await in_thread(session.tokens.hide_in, (tools, session.client.instructions))
+    return Listing(tools, instructions, session.has_resources, ttl, not session.is_modern, is_personal)
 
 
 async def _tools_page(session: Session, cursor: str | None) -> Json:

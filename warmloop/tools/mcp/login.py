@@ -1,9 +1,7 @@
 """OAuth through the SDK. `log_in` opens a browser; a connection only sends and refreshes what that stored."""
 
-import os
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from pathlib import Path
 
 import anyio
 import httpx2
@@ -14,28 +12,25 @@ from mcp.client.oauth import (
     AuthorizationRequiredError,
     BrowserAuth,
     Challenge,
-    FileOAuthStore,
     InMemoryOAuthStore,
     OAuthApp,
+    OAuthError,
+    OAuthSteps,
     OAuthStore,
     RegisteredClient,
     ServerSettings,
-    StoreKey,
+    StepContext,
     UserAuth,
     authorize_in_browser,
     client_credentials,
 )
 
 from warmloop.conversation.errors import ConfigError
-from warmloop.tools.cache import data_dir
+from warmloop.tools.mcp.login_store import Logins, OptionalLogins, ReplacingLogins
 from warmloop.tools.mcp.server import McpServer, Memory
+from warmloop.tools.threads import in_thread
 
 _USER = "local"
-
-
-def logins_dir() -> Path:
-    """Where tokens are kept. That is not the cache directory, which may be deleted or shared."""
-    return data_dir() / "logins"
 
 
 def auth_for(server: McpServer, memory: Memory) -> httpx2.Auth | None:
@@ -44,29 +39,41 @@ def auth_for(server: McpServer, memory: Memory) -> httpx2.Auth | None:
         return _PromptingOnce(server, memory)
     if server.auth or not server.oauth or callable(server.headers):
         return server.auth
-    return _user_auth(server, server.oauth.issuer)
+    return _user_auth(server, server.oauth.issuer, OptionalLogins())
 
 
 async def log_in(server: McpServer, scopes: Sequence[str] = ()) -> None:
     """Have the user approve access in a browser, with `scopes` beside the usual ones, and store the tokens."""
     assert server.oauth
     assert server.url
-    auth = _user_auth(server, server.oauth.issuer)
+    logins = ReplacingLogins()
+    await in_thread(logins.set_aside_if_damaged)
+    auth = _user_auth(server, server.oauth.issuer, logins)
     if server.oauth.client_id and not (await auth.get_settings()).client:
-        auth = _user_auth(server, (await auth.discover()).authorization_server.issuer)
+        auth = _user_auth(server, (await auth.discover()).authorization_server.issuer, logins)
     more = Challenge(server_url=server.url, params={"error": "insufficient_scope", "scope": " ".join(scopes)})
     await authorize_in_browser(auth, more if scopes else None)
 
 
 async def log_out(server: McpServer) -> bool | None:
-    """Delete the tokens, and return whether they were revoked too. None means that there were none."""
+    """Delete the tokens of every login, and return whether all were revoked too. None means that there were none."""
     assert server.oauth
-    if not await _plain_auth(server).get_tokens():
-        return None
-    return await _user_auth(server, server.oauth.issuer).delete_tokens()
+    assert server.url
+    logins = Logins()
+    auth = _user_auth(server, server.oauth.issuer, logins)
+    context = StepContext(
+        server_url=server.url, settings=await auth.get_settings(), client_metadata_url=server.oauth.client_metadata_url
+    )
+    revoked = [await auth.delete_tokens()] if await _plain_auth(server, logins).get_tokens() else []
+    for tokens in await logins.take_replaced(server.url):
+        try:
+            revoked.append(await OAuthSteps().revoke(context, tokens))
+        except OAuthError:
+            revoked.append(False)
+    return all(revoked) if revoked else None
 
 
-def _user_auth(server: McpServer, issuer: str | None) -> UserAuth:
+def _user_auth(server: McpServer, issuer: str | None, logins: Logins) -> UserAuth:
     oauth = server.oauth
     assert oauth
     assert server.url
@@ -87,10 +94,10 @@ def _user_auth(server: McpServer, issuer: str | None) -> UserAuth:
 
     async def current_settings(_: AuthContext) -> ServerSettings:
         # A client's secret goes only to the issuer of its first login, whichever the server names later.
-        tokens = await _plain_auth(server).get_tokens() if oauth.client_id and not issuer else None
+        tokens = await _plain_auth(server, logins).get_tokens() if oauth.client_id and not issuer else None
         return settings(tokens.authorization_server.issuer) if tokens else configured
 
-    store: OAuthStore = _Logins() if oauth.needs_user else InMemoryOAuthStore()
+    store: OAuthStore = logins if oauth.needs_user else InMemoryOAuthStore()
     try:
         configured = settings(issuer)
         app = OAuthApp(
@@ -101,20 +108,9 @@ def _user_auth(server: McpServer, issuer: str | None) -> UserAuth:
     return app.auth(server.url, user_id=_USER)
 
 
-def _plain_auth(server: McpServer) -> UserAuth:
+def _plain_auth(server: McpServer, logins: Logins) -> UserAuth:
     assert server.url
-    return OAuthApp("warmloop", store=_Logins()).auth(server.url, user_id=_USER)
-
-
-class _Logins(FileOAuthStore):
-    """Made by the first login, so that a server that needs none works where nothing can be written."""
-
-    def __init__(self) -> None:
-        self._folder = logins_dir()
-        super().__init__(self._folder, encryption_key=None)
-
-    async def get(self, key: StoreKey) -> str | None:
-        return await super().get(key) if os.path.isdir(self._folder) else None  # noqa: ASYNC240, PTH112
+    return OAuthApp("warmloop", store=logins).auth(server.url, user_id=_USER)
 
 
 class _PromptingOnce(httpx2.Auth):

@@ -4,18 +4,23 @@ Nothing marks a secret in a config, so this errs towards hiding: a value is spar
 short, a path that exists, or an argument that looks like no credential.
 """
 
+import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from typing import TypeVar
 
-from warmloop.telemetry.redaction import Redactor
+from warmloop.telemetry.redaction import Redactor, credentials_in
 from warmloop.tools.mcp.server import Headers, McpServer
+
+T = TypeVar("T")
 
 _SECRET_NAME = re.compile(r"token|key|secret|pass|pwd|auth|credential|cookie|header", re.IGNORECASE)
 _IN_URL = re.compile(r"://(?:[^/:@\s]*:)?([^/\s]+)@|[?&;]([^=&;\s]+)=([^&;#\s]+)")
 _RANDOM_LOOKING = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{16,}")
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _SHORTEST = 4
 _SHORTEST_UNNAMED = 8
 
@@ -31,6 +36,20 @@ class Secrets(Redactor):
         hidden = self.hide(_TERMINAL_CODE.sub("", text))
         line = " ".join("".join(c if c.isprintable() else " " for c in hidden).split())
         return line if len(line) <= limit else "..." + line[-limit:]
+
+
+class Tokens(Redactor):
+    """The tokens that a login or an `auth` has sent. Unlike a guessed secret, these are hidden in every answer."""
+
+    def __init__(self, authorizations: Iterable[str]) -> None:
+        super().__init__(token for each in authorizations for token in credentials_in({"authorization": each}))
+
+    def hide_in(self, value: T) -> T:
+        """Return plain data with no token in its strings or keys. It may block."""
+        if not (self._spellings and self.appear_in(text := json.dumps(value))):
+            return value
+        hidden: T = json.loads(_JSON_STRING.sub(lambda string: json.dumps(self.hide(json.loads(string[0]))), text))
+        return hidden
 
 
 def secrets_of(server: McpServer, headers: Headers) -> set[str]:

@@ -26,7 +26,7 @@ from warmloop.tools.mcp.listing import CALL
 from warmloop.tools.mcp.login import auth_for
 from warmloop.tools.mcp.muting import filter_logs, seal_span
 from warmloop.tools.mcp.question import Elicit
-from warmloop.tools.mcp.secrets import Secrets
+from warmloop.tools.mcp.secrets import Secrets, Tokens
 from warmloop.tools.mcp.server import Headers, McpServer, Memory, ServerError
 from warmloop.tools.mcp.stdio import stdio_transport
 
@@ -44,6 +44,9 @@ class Session:
         self.server, self._headers, self._memory = server, headers, memory
         self.elicitation = Elicitation(server.name, elicit) if elicit else None
         self.was_called = False
+        self.probing = anyio.Lock()
+        self.is_lost = False
+        """The server has been found to have forgotten this session."""
         self.has_resources: bool | None = None
         self.channel = Channel()
         self.changed = anyio.Event()
@@ -117,6 +120,10 @@ class Session:
     def secrets(self) -> Secrets:
         tokens = {f"authorization {number}": each for number, each in enumerate(self.channel.credentials)}
         return Secrets(self.server, {**self._headers, **tokens})
+
+    @property
+    def tokens(self) -> Tokens:
+        return Tokens(self.channel.credentials.keys() - self._headers.values())
 
     def explain(self, error: BaseException, seen: Exchange | None = None) -> str:
         """Say in one line what went wrong, with the end of its stderr unless that could quote someone's call."""

@@ -25,7 +25,7 @@ from warmloop.tools.mcp.question import Elicit
 from warmloop.tools.mcp.resources import has_links
 from warmloop.tools.mcp.server import McpServer, Memory, ServerError
 from warmloop.tools.threads import in_thread
-from warmloop.tools.tool import Content, ToolError, running_call
+from warmloop.tools.tool import Content, SendState, ToolError, running_call, send_state
 
 log = get_logger(__name__)
 
@@ -136,6 +136,7 @@ class Upstream:
 
     async def _call(self, method: str, name: str, arguments: Json) -> Content:
         call = running_call.get(None)
+        send_state.get(SendState()).is_unsent = True
         try:
             identity = await self._identity(call.context if call else None)
             self._wanted.set()
