@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from warmloop.runtime.store import FileStore, Store
     from warmloop.tools.catalog import Catalog
     from warmloop.tools.function import tool
+    from warmloop.tools.profile import Profile
     from warmloop.tools.tool import CallContext, Content, Tool, ToolError
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "ModelError",
     "Overview",
     "Prices",
+    "Profile",
     "Result",
     "Store",
     "Tool",
@@ -59,6 +61,7 @@ _HOMES = {
     "runtime.store": ("FileStore", "Store"),
     "tools.catalog": ("Catalog",),
     "tools.function": ("tool",),
+    "tools.profile": ("Profile",),
     "tools.tool": ("CallContext", "Content", "Tool", "ToolError"),
 }
 

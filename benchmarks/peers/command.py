@@ -18,11 +18,11 @@ from typing import Any
 
 import psutil
 
-from peers import bills, speed, workloads
+from peers import bills, profiles, speed, workloads
 from peers.drivers.serving import MODEL
 from peers.systems import EVERYTHING, SYSTEMS, System
 
-PARTS = ("speed", "tasks", "long", "proxies")
+PARTS = ("speed", "tasks", "profile", "long", "proxies")
 
 
 def setting(text: str) -> tuple[str, Any]:
@@ -77,6 +77,9 @@ def sections(options: argparse.Namespace) -> Iterator[str]:
         if "tasks" in options.parts:
             yield "### The bill for separate tasks\n"
             yield from bills.separate_tasks(pool, systems, task_sets)
+        if "profile" in options.parts and systems[0].is_ours:
+            yield "### With a profile\n"
+            yield from profiles.tables(pool, systems[0], task_sets)
         if "long" in options.parts:
             yield "### The bill for a long conversation\n"
             yield bills.long_conversation(pool, systems, task_sets[0], options.seed)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import anyio
 
-from warmloop.cli.options import Files, Rules
+from warmloop.cli.options import File, Files, Rules
 from warmloop.cli.terminal import say
 from warmloop.conversation.encoding import digest
 from warmloop.conversation.errors import ConfigError
@@ -23,6 +23,7 @@ def mcp(
     deny: Rules = (),
     list_found: bool = False,
     semantic: bool = False,
+    profile: File = None,
 ) -> None:
     """Put many MCP servers behind one that searches them, over stdio.
 
@@ -32,10 +33,12 @@ def mcp(
         deny: Neither find nor run these tools. May be repeated.
         list_found: Add found tools to the client's list. Each addition may cost the client its prompt cache.
         semantic: Rank with embeddings too. Needs the semantic extra.
+        profile: A file from `warmloop tools learn`, whose queries help to find tools.
     """
     from warmloop.tools.catalog import Catalog
     from warmloop.tools.mcp import mcp_servers
     from warmloop.tools.mcp.proxy import Proxy
+    from warmloop.tools.profile import Profile
 
     permissions = Permissions(read_rules(allow), read_rules(deny))
     lineage = _lineage(mcp_config)
@@ -44,7 +47,12 @@ def mcp(
         for path in mcp_config
         for server in mcp_servers(path)
     ]
-    proxy = Proxy(Catalog(servers, semantic=semantic), permissions, list_found=list_found)
+    proxy = Proxy(
+        Catalog(servers, semantic=semantic),
+        permissions,
+        list_found=list_found,
+        profile=Profile.load(profile) if profile else None,
+    )
     if not allow:
         say("warning: tools can be found but not called, since there is no --allow rule", "yellow")
     # A read of stdin can't be cancelled. Dying is safe, since each server's watchdog then stops it.

@@ -20,10 +20,11 @@ if TYPE_CHECKING:
     from warmloop.runtime.agent import Agent
 
 Reference: TypeAlias = Annotated[str | None, Parameter(metavar="MODULE:NAME")]
+File: TypeAlias = Annotated[Path | None, Parameter(metavar="FILE")]
 Files: TypeAlias = Annotated[tuple[Path, ...], Parameter(metavar="FILE", show_default=False)]
 Rules: TypeAlias = Annotated[tuple[str, ...], Parameter(metavar="RULE", show_default=False)]
 
-_NOT_SETTINGS = ("agent", "mcp_config", "allow", "deny", "semantic")
+_NOT_SETTINGS = ("agent", "mcp_config", "allow", "deny", "semantic", "profile")
 
 
 @Parameter(name="*")
@@ -47,6 +48,8 @@ class AgentFlags:
     """How a found tool's schema reaches the model."""
     semantic: bool | None = None
     """Search by meaning too, which finds more of the right tools. Needs the semantic extra."""
+    profile: File = None
+    """A file from `warmloop tools learn`, which loads the tools that a prompt is likely to need."""
     effort: str | None = None
     """How hard the model works, such as low or high."""
     code: bool | None = None
@@ -118,6 +121,7 @@ def _base(flags: AgentFlags) -> Agent[Any]:
 def _extend(agent: Agent[Any], flags: AgentFlags, settings: dict[str, Any]) -> Agent[Any]:
     from warmloop.tools.catalog import Catalog
     from warmloop.tools.mcp import mcp_servers
+    from warmloop.tools.profile import Profile
 
     servers = [server for path in flags.mcp_config for server in mcp_servers(path)]
     if servers and isinstance(agent.tools, Catalog):
@@ -128,6 +132,7 @@ def _extend(agent: Agent[Any], flags: AgentFlags, settings: dict[str, Any]) -> A
     return replace(
         agent,
         tools=catalog.with_embeddings() if flags.semantic else catalog,
+        profile=Profile.load(flags.profile) if flags.profile else agent.profile,
         allowed_tools=(*agent.permissions.allowed, *flags.allow),
         denied_tools=(*agent.permissions.denied, *flags.deny),
         **settings,

@@ -47,7 +47,7 @@ def report(
     if not (paths or database):
         raise ConfigError("give a conversation file, a folder of them, or --database")
     # A worker stores a conversation under its name, a tilde and a suffix.
-    stored = _conversations(paths, database)
+    stored = read_conversations(paths, database)
     found = (each for each in stored if conversation in (None, each.id, each.id.rpartition("~")[0]))
     is_about_one = conversation or (len(paths) == 1 and not database and not isdir(paths[0]))  # noqa: PTH112
     if output or (is_about_one and has_extra()):
@@ -64,7 +64,7 @@ def report(
         say(f"\n{NEEDS_EXTRA}", "yellow")
 
 
-def _conversations(paths: Sequence[Path], database: str | None) -> Iterator[Conversation]:
+def read_conversations(paths: Sequence[Path], database: str | None) -> Iterator[Conversation]:
     # Before Python 3.14, `Path.is_dir` raises for some names that `isdir` just answers with no.
     named = {realpath(path): path for path in paths if not isdir(path)}  # noqa: PTH112
     files = (file for path in filter(isdir, paths) for file in sorted(path.rglob("*")))
@@ -110,6 +110,11 @@ def _print_tables(overview: Overview) -> None:
     _table("Searches that found nothing", ("Query",), ("Times",), overview.found_nothing.most_common())
     fruitless = [(*search, times) for search, times in overview.led_to_no_call.most_common()]
     _table("Searches that led to no call", ("Query", "Best hit"), ("Times",), fruitless)
+    if overview.preloaded:
+        uses = [
+            (tool, times, int(overview.preloaded_and_used[tool])) for tool, times in overview.preloaded.most_common()
+        ]
+        _table("Tools that the profile loaded", ("Tool",), ("Times", "Used"), uses)
     for title, tools in (
         ("Tools worth pinning", overview.worth_pinning()),
         ("Pins never used", overview.unused_pins()),

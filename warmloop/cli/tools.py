@@ -3,7 +3,9 @@
 import json as jsonlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from os.path import isfile
 from pathlib import Path
 from typing import Annotated, TypeAlias, TypeVar, get_args
 
@@ -25,7 +27,7 @@ Limit: TypeAlias = Annotated[int, Parameter(help="Results for a query.", validat
 _NO_FLAGS = SourceFlags()
 _MISSES_SHOWN = 10
 
-app = App(name="tools", help="List, search and check an agent's tools.")
+app = App(name="tools", help="List, search and check an agent's tools, and learn which it needs.")
 
 
 @app.command(name="list", sort_key=0)
@@ -164,6 +166,59 @@ def eval_(
     if misses and not catalog.is_semantic:
         print("\nTry --semantic: embeddings find tools that a query describes in other words.")
     return source.exit
+
+
+@app.command(sort_key=4)
+def learn(
+    *paths: Path,
+    database: str | None = None,
+    output: Annotated[Path, Parameter(alias="-o")] = Path("warmloop-profile.json"),
+    json: AsJson = False,
+) -> None:
+    """Learn from saved conversations which tools a prompt will need, for --profile.
+
+    Args:
+        paths: Conversation files, or folders of them.
+        database: The URL of a worker's database, to read its conversations too.
+        output: Where the profile goes.
+    """
+    from warmloop.cli.report import read_conversations
+    from warmloop.tools.profile import Profile
+    from warmloop.tools.profile.examples import tasks_in
+    from warmloop.tools.profile.savings import estimate_savings
+
+    if not (paths or database):
+        raise ConfigError("give conversation files, a folder of them, or --database")
+    if isfile(output):  # noqa: PTH113 (before Python 3.14, `Path.is_file` raises for some names)
+        _require_profile(output)
+    with console(stderr=True).status("Learning"):
+        if not (conversations := list(filter(None, map(tasks_in, read_conversations(paths, database))))):
+            raise ConfigError("found no conversation there")
+        Profile.from_tasks([task for tasks in conversations for task in tasks]).save(output)
+        saved = estimate_savings(conversations)
+    if json:
+        print(jsonlib.dumps({"conversations": len(conversations), "held_out": asdict(saved)}, indent=2))
+        return
+    print(f"Learned from {len(conversations):,} conversations. Use it with --profile {one_line(str(output))}")
+    if not saved.conversations:
+        print("They are too few to hold some out, so what it saves is unknown.")
+        return
+    print(f"\nEstimated on {saved.conversations:,} that were held out of a profile learned from the others:")
+    rows = [
+        ("Searches", saved.searches, saved.searches_with_profile),
+        ("Tokens of schemas", saved.schema_tokens, saved.schema_tokens_with_profile),
+    ]
+    _print_table(["Total", ">As recorded", ">With the profile"], rows)
+    print(f"{saved.preloads_used:,} of {saved.preloads:,} preloaded tools were used.")
+
+
+def _require_profile(output: Path) -> None:
+    """An older profile may be replaced, but not a conversation or a database that was named by mistake."""
+    from warmloop.tools.profile.profile import FORMAT
+
+    with suppress(OSError), output.open("rb") as file:
+        if (start := file.read(100)) and FORMAT.encode() not in start:
+            raise ConfigError(f"{output} exists and is not a profile; choose another --output")
 
 
 def _require_server(source: Source, server: str | None) -> None:

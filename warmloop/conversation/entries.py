@@ -251,6 +251,8 @@ class Preload:
     found: tuple[Discovery, ...]
     note: str
     remark: str = ""
+    is_predicted: bool = False
+    """Whether a profile chose them for the last prompt. They then go before it in the context, with no note."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -77,6 +77,7 @@ class Rendering:
         self._blocks: list[bytes] = []
         self._role = ""
         self._tail = self._previous_tail = -1
+        self._before_prompt = 0, self._role, self._tail
         self._container_calls: set[str] = set()
         self._notes: list[Json] = []
         self._ids: set[str] = set()
@@ -84,10 +85,18 @@ class Rendering:
         """By the id in the log, what a result has to repeat of its call."""
 
     def catch_up(self, context: Sequence[Item]) -> None:
+        if self.sizes and isinstance(last := context[len(self.sizes) - 1].entry, Preload) and last.is_predicted:
+            self._take_back_prompt()
         for index in range(len(self.sizes), len(context)):
             before = self.tokens
             self._add_item(context[index], stale=index < self._stale)
             self.sizes.append(self.tokens - before)
+
+    def _take_back_prompt(self) -> None:
+        """A preload has gone before the last prompt, which no reply has followed."""
+        length, self._role, self._tail = self._before_prompt
+        del self._blocks[length:]
+        self.tokens -= self.sizes.pop()
 
     @property
     def ends_with_input(self) -> bool:
@@ -163,6 +172,7 @@ class Rendering:
     def _add_item(self, item: Item, stale: bool) -> None:
         match entry := item.entry:
             case Prompt():
+                self._before_prompt = len(self._blocks), self._role, self._tail
                 background = [text_block(entry.background)] if entry.background.strip() else []
                 self._add("user", [*background, *entry.content])
             case Note():
@@ -170,6 +180,8 @@ class Rendering:
             case Summary():
                 quotes = (_QUOTE.format(each) for each in entry.quotes if each)
                 self._add("user", map(text_block, filter(None, [*quotes, _SUMMARY.format(entry.text), entry.note])))
+            case Preload(is_predicted=True):
+                self._add_prediction(entry)
             case Preload():
                 self._add_search(entry.call_id, entry.found, entry.remark)
                 self._add("user", [text_block(entry.note)])
@@ -214,11 +226,18 @@ class Rendering:
                 return {"type": "tool_use", "id": block["id"], "name": CALL_TOOL_NAME, "input": wrapped}
         return block
 
-    def _add_search(self, call_id: str, found: tuple[Discovery, ...], remark: str = "") -> None:
+    def _add_search(self, call_id: str, found: tuple[Discovery, ...], remark: str = "", query: str = "") -> None:
         if names := [each.name for each in self._showable(found)]:
             call = {"type": "tool_use", "id": call_id, "name": SEARCH_TOOL_NAME}
-            self._add("assistant", [self._legal_call({**call, "input": {"query": " ".join(names)}})])
+            self._add("assistant", [self._legal_call({**call, "input": {"query": query or " ".join(names)}})])
             self._add("user", [self._result(Answer(call_id, (), found=found, remark=remark))])
+
+    def _add_prediction(self, preload: Preload) -> None:
+        """A finished exchange, so that the prompt follows no result, and opens a turn that owes no thinking."""
+        if self._showable(preload.found):
+            self._add("user", [text_block("Load tools for my next message.")])
+            self._add_search(preload.call_id, preload.found, preload.remark, query="likely tools")
+            self._add("assistant", [text_block("Ready.")])
 
     def _result(self, answer: Answer) -> Json:
         content = list(answer.content if answer.shown is None else answer.shown)

@@ -1,10 +1,11 @@
 """What a log amounts to, kept up one entry at a time. The rules of turn-taking live here and nowhere else.
 
 The log is in the order in which things happened. The *context* is what the model sees, in the order that the
-API demands. The two differ in three ways:
+API demands. The two differ in four ways:
 
 - Calls end in any order. Their answers enter the context together, as a `Round`, in the order of the calls.
 - While the API awaits something (results, or the rest of its own turn), all other input is held back.
+- Tools that are predicted from a prompt are logged after it, but stand before it.
 - A `Rewrite` changes what has been sent already. It makes what came before it *stale*.
 
 An entry that can't come next is refused before anything changes: see `_why_illegal`.
@@ -201,6 +202,8 @@ class State(Memoizing):
                 return "a history can be imported only at the start"
             case Reply(is_imported=False) | Summary() | Clearing() | Repair() | Preload() if self.prefix is None:
                 return f"a {type(entry).__name__.lower()} needs a prefix before it"
+            case Preload(is_predicted=True) if not (self.context and isinstance(self.context[-1].entry, Prompt)):
+                return "predicted tools need a prompt that has had no reply"
             case Resume() | Interruption() | Steer() if self.prompt is None:
                 return "there has been no run"
             case Reply() | Prefix() | Summary() | Clearing() | Repair() | Withdrawal() if self.calls:
@@ -279,6 +282,10 @@ class State(Memoizing):
     def _queue_input(self, item: Item) -> None:
         if isinstance(item.entry, Preload):
             self._load(item.entry)
+            if item.entry.is_predicted:
+                self.stale += self.stale == len(self.context)
+                self.context.insert(-1, item)
+                return
             self.evicted = []
         elif self._stopped and not self.mid_turn:
             self.context.append(self._stopped)

@@ -23,6 +23,7 @@ from warmloop.tools import lookup
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.connector import Connector
 from warmloop.tools.mcp.question import Question
+from warmloop.tools.profile import Profile
 from warmloop.tools.sandbox import CodeLimits
 from warmloop.tools.sdk import ApiTool, SdkTool
 from warmloop.tools.search import Embedder
@@ -46,6 +47,8 @@ class Settings(Memoizing, Generic[ContextT]):
     tools: Iterable[Tool | ToolServer | SdkTool] | Catalog = ()
     semantic: bool | Embedder = False
     """Search by meaning too: `True` for a small local model, or your own embedder."""
+    profile: Profile | None = None
+    """What earlier conversations say about the tools that a prompt will need."""
     client: Client | None = None
     """Any async client of the `anthropic` package. By default, one configured by the environment."""
 

@@ -58,6 +58,8 @@ class Observer:
         self._server = {"server.address": server[0], "server.port": server[1]}
         self._calls = 0
         self._unused: set[str] = set()
+        self._preloaded: dict[str, bool] = {}
+        """Whether each tool that a profile loaded has been called."""
         self._bills: list[Bill] = []
 
     def note_model(self, model: str) -> None:
@@ -89,6 +91,10 @@ class Observer:
             spans.annotate(
                 {"warmloop.run.cost": cost, "warmloop.run.lost": lost, "warmloop.run.unused": len(self._unused)}
             )
+        if self._preloaded:
+            for key, is_used in (("used", True), ("unused", False)):
+                tools = [tool for tool, was_called in self._preloaded.items() if was_called == is_used]
+                span.set_attribute(f"warmloop.run.preloads_{key}", tools)
         metrics.run_requests.record(len(self._bills), labels)
         metrics.run_calls.record(self._calls, labels)
         if self._unused:
@@ -113,6 +119,8 @@ class Observer:
     def tool(self, call: ToolCall) -> Iterator[Callable[[CallFinished], None]]:
         """The span of a call that runs. Yields what to call with its outcome."""
         self._calls += 1
+        if call.tool in self._preloaded:
+            self._preloaded[call.tool] = True
         self._unused.discard(call.tool)
         labels = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": metrics.tool_label(call.tool)}
         attributes = {"gen_ai.tool.name": call.tool, "gen_ai.tool.type": "function", "gen_ai.tool.call.id": call.id}
@@ -173,6 +181,9 @@ class Observer:
                 metrics.clearings.add(1)
                 counts = {"warmloop.clearing.results": len(entry.results), "warmloop.clearing.tools": len(entry.tools)}
                 spans.mark("warmloop.clearing", counts)
+            case Preload(is_predicted=True):
+                self._preloaded |= {each.tool: False for each in entry.found}
+                spans.mark("warmloop.preload", _loaded("warmloop.preload", entry.found))
             case Preload():
                 spans.mark("warmloop.rediscovery", _loaded("warmloop.rediscovery", entry.found))
             case Withdrawal() if entry.reason != "replaced":

@@ -120,7 +120,8 @@ class Catalog(Memoizing):
         check_types(Catalog.rank, query=query, limit=limit, server=server, regex=regex, where=where)
         if limit < 1:
             raise ValueError(f"limit must be at least 1, not {limit}")
-        return self.shortlist(query, int(min(limit, 2**31)), 0, server=server, regex=regex, where=where).hits
+        limit = int(min(limit, 2**31))
+        return self.shortlist(query, limit, 0, server=server, regex=regex, where=where, learned={}).hits
 
     def shortlist(
         self,
@@ -131,12 +132,18 @@ class Catalog(Memoizing):
         server: str | None,
         regex: bool,
         where: Callable[[Tool], bool] | None,
+        learned: Mapping[str, float],
     ) -> Ranking:
-        """Rank for a model's search: the hits, and `more` candidates past `limit`."""
+        """Rank for a model's search: the hits, and `more` candidates past `limit`. `learned` has chances, by id."""
         index = self._index()
         if more and self._embeddings:
             self._embeddings.wait_briefly()
-        return index.rank(query, limit, more, server, regex, where) if index else Ranking([], [])
+        return index.rank(query, limit, more, server, regex, where, learned) if index else Ranking([], [])
+
+    def keyword_matches(self, text: str) -> dict[str, float]:
+        """Return, by id, the tools that share most with a text, each with its share of the best score."""
+        index = self._index()
+        return index.keyword_matches(text) if index else {}
 
     def replace(self, server: str, tools: Sequence[Tool], instructions: str | None = None) -> None:
         """Make `tools` the current tools of an MCP server. They are indexed when next needed."""

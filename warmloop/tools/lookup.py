@@ -12,6 +12,7 @@ from warmloop.policies.compaction import within_budget
 from warmloop.policies.permissions import Permissions
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.catalog import Catalog
+from warmloop.tools.profile import Profile
 from warmloop.tools.search.hits import RUNNERS_UP, worth_naming, worth_showing
 from warmloop.tools.tool import Tool
 
@@ -72,7 +73,13 @@ class Found(NamedTuple):
     """The needs that no tool serves."""
 
 
-def find(catalog: Catalog, permissions: Permissions, arguments: Json, is_usable: Callable[[Tool], object]) -> Found:
+def find(
+    catalog: Catalog,
+    permissions: Permissions,
+    arguments: Json,
+    is_usable: Callable[[Tool], object],
+    profile: Profile | None = None,
+) -> Found:
     """Carry out the arguments of a search. It may block."""
     regex, limit, server = arguments.get("regex", False), arguments.get("limit"), arguments.get("server")
     if server not in catalog.directory:
@@ -86,7 +93,7 @@ def find(catalog: Catalog, permissions: Permissions, arguments: Json, is_usable:
     tools: dict[Tool, float] = {}
     candidates, missed = [], []
     for need in [line for line in arguments["query"].splitlines() if line.strip()][:_MOST_NEEDS] or [""]:
-        ranking = shortlist(need, most, RUNNERS_UP)
+        ranking = shortlist(need, most, RUNNERS_UP, learned=profile.tools_for_query(need) if profile else {})
         hits = [hit for hit in ranking.hits if not hit.weak] if limit or regex else worth_showing(ranking.hits)
         tools |= {hit.tool: hit.score for hit in hits if hit.tool not in tools}
         candidates.append(

@@ -3,11 +3,12 @@
 import runpy
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 from anthropic import AsyncAnthropic
 
 from peers.drivers.serving import KEY, MODEL, Ask, Json, Setup, serve
-from warmloop import Agent, Compaction, Conversation, Tool
+from warmloop import Agent, Compaction, Conversation, Profile, Tool
 
 
 @asynccontextmanager
@@ -24,13 +25,17 @@ async def system(setup: Setup) -> AsyncIterator[Ask]:
     settings = (runpy.run_path(path)["SETTINGS"] if path else {}) | setup.options.get("settings", {})
     if "compact_at" in setup.options:
         settings["compaction"] = Compaction(trigger_tokens=setup.options["compact_at"])
-    conversation = Conversation()
+    if "profile" in setup.options:
+        settings["profile"] = Profile.load(setup.options["profile"])
+    conversation, number = Conversation(), -1
 
     async def ask(prompt: str, opens: bool) -> None:
-        nonlocal conversation
+        nonlocal conversation, number
         if opens:
-            conversation = Conversation()
+            conversation, number = Conversation(), number + 1
         result = await agent.run(prompt, conversation)
+        if folder := setup.options.get("save_to"):
+            Path(folder, f"{number}.json").write_text(conversation.to_json(), encoding="utf-8")  # noqa: ASYNC240
         if result.status != "completed":
             raise RuntimeError(f"the run ended with the status {result.status}")
 

@@ -23,7 +23,9 @@ async def search(run: Run, call_id: str, arguments: Json) -> None:
 async def _search(run: Run, call_id: str, arguments: Json) -> None:
     session, state, catalog = run.session, run.state, run.session.catalog
     await session.connections.settled()
-    find = partial(lookup.find, catalog, run.permissions, arguments, partial(is_usable, session, state))
+    find = partial(
+        lookup.find, catalog, run.permissions, arguments, partial(is_usable, session, state), run.settings.profile
+    )
     hits, runners_up, missed = await in_thread(find, abandon_on_cancel=True)
 
     # Nothing is awaited from here until the answer is recorded, so searches made together never load a tool twice.

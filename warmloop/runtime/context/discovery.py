@@ -7,6 +7,7 @@ from warmloop.conversation.encoding import digest
 from warmloop.conversation.entries import Discovery, defers
 from warmloop.conversation.rendering import render
 from warmloop.conversation.state import State
+from warmloop.runtime.run import Run
 from warmloop.runtime.session import Session
 from warmloop.tools import lookup
 from warmloop.tools.catalog import Catalog
@@ -16,6 +17,12 @@ from warmloop.tools.tool import Tool
 
 def is_usable(session: Session, state: State, tool: Tool) -> bool:
     return tool.id not in state.set_aside and session.definition(tool) is not None
+
+
+def available(run: Run, tool_ids: Iterable[str]) -> list[Tool]:
+    """Those of these tools that still exist, and that the run may use."""
+    tools = filter(None, map(run.session.catalog.get, dict.fromkeys(tool_ids)))
+    return [tool for tool in tools if not run.permissions.denies(tool) and is_usable(run.session, run.state, tool)]
 
 
 def introductions(catalog: Catalog, state: State, tools: Iterable[Tool]) -> list[str]:

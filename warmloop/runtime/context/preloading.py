@@ -1,17 +1,14 @@
 """Loading tools that the model didn't search for: those that a rewrite took, that changed, or that came late."""
 
-from collections.abc import Iterable
-
 from warmloop.conversation.blocks import HISTORY_TOOL_NAME
 from warmloop.conversation.encoding import estimate_tokens
 from warmloop.conversation.entries import Discovery, Preload
 from warmloop.conversation.state import State
 from warmloop.policies.compaction import Compaction, within_budget
 from warmloop.runtime import builtin
-from warmloop.runtime.context.discovery import introductions, is_usable, unseen
+from warmloop.runtime.context.discovery import available, introductions, unseen
 from warmloop.runtime.context.prefix import resident_tools
 from warmloop.runtime.run import Run
-from warmloop.tools.tool import Tool
 
 
 async def load_missing(run: Run) -> None:
@@ -32,11 +29,6 @@ def _versions(run: Run) -> object:
     return run.session.catalog.version, len(run.state.rewrites), len(run.state.loaded)
 
 
-def _available(run: Run, tool_ids: Iterable[str]) -> list[Tool]:
-    tools = filter(None, map(run.session.catalog.get, dict.fromkeys(tool_ids)))
-    return [tool for tool in tools if not run.permissions.denies(tool) and is_usable(run.session, run.state, tool)]
-
-
 def _history_tool(state: State) -> list[Discovery]:
     """The definition of `search_history`, if there is something for it to find and the model can't see it."""
     assert state.prefix
@@ -47,11 +39,11 @@ def _history_tool(state: State) -> list[Discovery]:
 
 def _preload(run: Run) -> Preload | None:
     state, budget = run.state, (run.settings.compaction or Compaction()).restored_tokens(run.session.model.window)
-    wanted = unseen(state, _available(run, state.evicted), quotes_count=True)
+    wanted = unseen(state, available(run, state.evicted), quotes_count=True)
     restored = [wanted[index] for index in within_budget((estimate_tokens(e.definition) for e in wanted), budget)]
     pinned = (tool.id for tool in resident_tools(run.session, "reference"))
     loaded = (each.tool for each in state.loaded.values())
-    current = unseen(state, _available(run, (*loaded, *pinned)), quotes_count=True)
+    current = unseen(state, available(run, (*loaded, *pinned)), quotes_count=True)
     fresh = [each for each in current if each not in restored]
 
     notes = ["The tools that you were using are loaded again."] if restored else []
@@ -63,5 +55,5 @@ def _preload(run: Run) -> Preload | None:
         notes.append(f"{HISTORY_TOOL_NAME} finds whatever has left your context.")
     call_id = f"toolu_load_{len(run.conversation.entries)}"
     found = (*restored, *fresh, *recall)
-    remarks = introductions(run.session.catalog, state, _available(run, (each.tool for each in found)))
+    remarks = introductions(run.session.catalog, state, available(run, (each.tool for each in found)))
     return Preload(call_id, found, " ".join([*notes, "Go on."]), "\n".join(remarks)) if notes else None

@@ -6,6 +6,7 @@ from warmloop.conversation.entries import Delivery
 from warmloop.policies.delivery import PART_OF_THE_PREFIX, SERVER_DELIVERIES, Feature, possible
 from warmloop.runtime.context.compaction import compact_if_due
 from warmloop.runtime.context.options import update_options
+from warmloop.runtime.context.prediction import load_predicted
 from warmloop.runtime.context.prefix import update_prefix
 from warmloop.runtime.context.preloading import load_missing
 from warmloop.runtime.context.server_catalog import ServerCatalog, server_catalog_for
@@ -36,6 +37,8 @@ async def prepare(run: Run, wanted: Delivery, *, is_retry: bool = False) -> Prep
         await compact_if_due(run)
         if state.is_shortened:  # the prefix may lack the tools that reach the history
             await update_prefix(run, wanted, lost)
+    if not is_retry:
+        await load_predicted(run)
     await load_missing(run)
     await update_options(run, lost)
     if catalog and state.prefix and state.prefix.delivery in SERVER_DELIVERIES:

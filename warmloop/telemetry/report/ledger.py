@@ -59,10 +59,15 @@ class Ledger:
     moments: list[Moment] = field(default_factory=list)
     searches: list[tuple[int, Search]] = field(default_factory=list)
     """Each with its position in the log."""
+    preloads: list[tuple[int, int, Preload]] = field(default_factory=list)
+    """Those of a profile, each after its position in the log and the number of its request."""
     called: dict[str, int] = field(default_factory=dict)
     """By tool id, the position of the latest call, whether or not it was let run."""
     sizes: dict[str, int] = field(default_factory=dict)
     """The tokens of each schema that was shown, by tool id."""
+
+    def was_used(self, position: int, preload: Preload) -> dict[str, bool]:
+        return {each.tool: self.called.get(each.tool, -1) > position for each in preload.found}
 
     def led_to_a_call(self, position: int, search: Search) -> bool:
         return any(self.called.get(tool, -1) > position for tool in search.tools)
@@ -100,6 +105,10 @@ def read_ledger(conversation: Conversation) -> Ledger:
         if isinstance(entry, Prefix | Reply | Answer | Preload):
             shown = state.loaded.values() if isinstance(entry, Prefix) else entry.found
             ledger.sizes |= {each.tool: estimate_tokens(each.definition) for each in shown}
+    for position, request, preload in ledger.preloads:
+        uses = ledger.was_used(position, preload).items()
+        tools = ", ".join(f"{tool} ({'used' if is_used else 'not used'})" for tool, is_used in uses)
+        ledger.moments.append(Moment(request, "discovery", f"The profile loaded {tools}."))
     ledger.moments = sorted((_past_probes(ledger, each) for each in ledger.moments), key=lambda each: each.request)
     return ledger
 
@@ -112,6 +121,8 @@ def _add_entry(ledger: Ledger, position: int, entry: Entry, state: State) -> Non
         ledger.searches.append((position, search))
         ledger.moments.append(Moment(upcoming - search.is_server, "discovery", _describe(search)))
     ledger.moments += _moments(entry, upcoming)
+    if isinstance(entry, Preload) and entry.is_predicted:
+        ledger.preloads.append((position, upcoming, entry))
     if isinstance(entry, Start | ApprovalRequest):
         ledger.called[entry.tool] = position
 
@@ -143,7 +154,7 @@ def _moments(entry: Entry, upcoming: int) -> list[Moment]:
             return [Moment(upcoming, "clearing", text)]
         case Reply() if entry.is_compaction:
             return [Moment(upcoming - 1, "compaction", "The API replaced the history with a summary.")]
-        case Preload() if entry.found:
+        case Preload(is_predicted=False) if entry.found:
             tools = ", ".join(each.tool for each in entry.found)
             return [Moment(upcoming, "discovery", f"Loaded without a search by the model: {tools}.")]
         case StepDown():

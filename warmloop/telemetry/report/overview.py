@@ -20,6 +20,8 @@ class Overview:
     """By the line of a query."""
     led_to_no_call: Counter[tuple[str, str]] = field(default_factory=Counter)
     """By query and best hit."""
+    preloaded: Counter[str] = field(default_factory=Counter)
+    preloaded_and_used: Counter[str] = field(default_factory=Counter)
     sizes: dict[str, int] = field(default_factory=dict)
 
     _diagnoses: list[CacheDiagnosis] = field(default_factory=list)
@@ -40,6 +42,9 @@ class Overview:
             self.found_nothing.update(map(_normal, search.missed))
             if search.tools and not ledger.led_to_a_call(position, search):
                 self.led_to_no_call[_normal(search.query), search.tools[0]] += 1
+        for position, _, preload in ledger.preloads:
+            self.preloaded.update(each.tool for each in preload.found)
+            self.preloaded_and_used.update(ledger.was_used(position, preload))
         found = {each.tool for _, search in ledger.searches for each in search.loaded}
         self._found_and_called.update(sorted(found.intersection(ledger.called)))
         # An eager prefix holds every tool, whether or not anyone pinned it.

@@ -24,6 +24,7 @@ from warmloop.tools import lookup
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.mcp.connections import Connections
 from warmloop.tools.mcp.results import ServerResult
+from warmloop.tools.profile import Profile
 from warmloop.tools.schema.wire import InvalidArgumentsError, WireTool
 from warmloop.tools.tool import Tool, ToolError
 
@@ -36,7 +37,10 @@ _RELAYED = ("content", "structuredContent")
 class Proxy:
     """Serves a catalog of MCP servers to one client."""
 
-    def __init__(self, catalog: Catalog, permissions: Permissions, *, list_found: bool = False) -> None:
+    def __init__(
+        self, catalog: Catalog, permissions: Permissions, *, list_found: bool = False, profile: Profile | None = None
+    ) -> None:
+        self._profile = profile
         self._catalog, self._permissions, self._list_found = catalog, permissions, list_found
         self._connections = Connections(catalog, permissions)
         lookup.warn_of_idle_rules(catalog, permissions)
@@ -94,7 +98,7 @@ class Proxy:
         catalog, permissions = self._catalog, self._permissions
         await self._connections.settled()
         scores, runners_up, missed = await anyio.to_thread.run_sync(
-            lookup.find, catalog, permissions, arguments, self._is_usable, abandon_on_cancel=True
+            lookup.find, catalog, permissions, arguments, self._is_usable, self._profile, abandon_on_cancel=True
         )
         found, left_out = lookup.split_by_size(scores, runners_up)
         lines = lookup.instructions(catalog, (tool.server for tool in found if tool.server not in self._introduced))

@@ -21,6 +21,7 @@ MAX_QUERY_CHARS = 4000
 NEAR_ZERO = 0.05  # of the best score
 FEEDBACK_HITS = 5
 RELATED_BONUS = 0.15  # of the best score: once for a tool that reads like the hits, and once for one beside them
+CONVINCING_CHANCE = 0.3
 SMALL_SERVER = 40  # in a larger one, to be beside a hit says little
 
 RowTest = Callable[[int], bool]
@@ -55,11 +56,14 @@ class Index:
         server: str | None,
         regex: bool,
         where: Callable[[Tool], bool] | None,
+        learned: Mapping[str, float],
     ) -> Ranking:
         """Return the tools that `query` names, the best of the rest up to `limit`, and `more` runners-up."""
         query = query[:MAX_QUERY_CHARS]
         named = self._names.mentioned(query)
         scores, convincing = self._match(query, without_names(query, named), regex, server)
+        if learned and not regex:
+            scores, convincing = self._with_learned(scores, convincing, learned)
         if server is not None:
             scores = np.where(self._servers == self._numbers.get(server, -1), scores, np.float32(0))
 
@@ -86,6 +90,22 @@ class Index:
             scores = self._with_related(scores, list(hits)[:FEEDBACK_HITS])
         rest = (self._tools[row] for row in _best_first(scores) if row not in hits and wanted(row))
         return Ranking(list(hits.values()), list(islice(rest, more + max(limit - len(hits), 0) if more else 0)))
+
+    def keyword_matches(self, text: str) -> dict[str, float]:
+        scores = self._keywords.scores(parse(text, self._keywords.completions))
+        rows = list(islice(_best_first(scores), FEEDBACK_HITS))
+        return {self._tools[row].id: float(scores[row] / scores[rows[0]]) for row in rows}
+
+    def _with_learned(
+        self, scores: Scores, convincing: RowTest, learned: Mapping[str, float]
+    ) -> tuple[Scores, RowTest]:
+        """Raise each tool that such queries have led to, by its chance times the best score."""
+        chances = np.zeros_like(scores)
+        for tool_id, chance in learned.items():
+            if chance >= NEAR_ZERO:
+                chances[[row for row in self._names.named(tool_id) if self._tools[row].id == tool_id]] = chance
+        raised = np.maximum(scores, 0) + chances * (scores.max() if scores.max() > 0 else 1)
+        return raised, lambda row: chances[row] >= CONVINCING_CHANCE or (scores[row] > 0 and convincing(row))
 
     def _with_related(self, scores: Scores, best_rows: Sequence[int]) -> Scores:
         """Add the tools that go with the best hits. A task often needs one that shares no word with the query."""

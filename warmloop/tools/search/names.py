@@ -41,16 +41,16 @@ class Names:
         return {
             name: self._narrowed(rows, words - {name.casefold()})
             for name in dict.fromkeys([query.strip(), *names, *BACKTICKED.findall(query)])
-            if (rows := self._named(name))
+            if (rows := self.named(name))
         }
 
-    def _named(self, name: str) -> list[int]:
+    def named(self, name: str) -> list[int]:
         name = name.casefold()
         alike = self._rows[self._hashes.searchsorted(hash(name)) : self._hashes.searchsorted(hash(name), "right")]
         return [row for row in dict.fromkeys(alike.tolist()) if name in _spellings(self._tools[row])]
 
     def _all_known(self, names: Iterable[str]) -> bool:
-        return all(map(self._named, dict.fromkeys(names)))
+        return all(map(self.named, dict.fromkeys(names)))
 
     def _narrowed(self, rows: Sequence[int], words: Collection[str]) -> Sequence[int]:
         """Of several tools with one name, keep those whose server the query also names, if it names any."""
