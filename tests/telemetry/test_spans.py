@@ -102,6 +102,17 @@ async def test_spans_metrics_and_the_result_equal_the_bill_side_requests_include
     assert chats[-1].attributes["gen_ai.conversation.compacted"]
 
 
+async def test_a_clearing_has_its_span_and_its_count(api, shop, otel):
+    async def long(arguments):
+        return "word " * 1_000
+
+    api.script, api.expect = [*(Use("long", {}) for _ in range(10)), Say("Done")], {"rewrites": 1}
+    await shop(tools=[shop_tool("long", handler=long)], compaction=Compaction(trigger_tokens=20_000)).run("Go")
+    [span] = otel.spans("warmloop.clearing")
+    assert span.attributes["warmloop.clearing.results"] > 0
+    assert (otel.total("warmloop.clearings"), otel.spans("warmloop.compaction")) == (1, [])
+
+
 async def test_a_reply_that_broke_off_is_counted_on_its_failed_span(api, shop, otel):
     api.script = [Fail("drop"), Say("Done")]
     result = await shop(delivery="eager").run("Hello")

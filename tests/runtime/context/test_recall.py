@@ -96,6 +96,23 @@ async def test_the_model_finds_what_a_summary_lost_and_opens_it(api, chat, deliv
     assert "青い箱" in await chat.search("倉庫の鍵")
 
 
+@pytest.mark.parametrize("delivery", ["reference", "eager"])
+async def test_the_apis_own_compaction_brings_the_search_too(api, chat, delivery):
+    chat = chat(delivery=delivery, compaction=Compaction(trigger_tokens=50_000, server=True))
+    await chat.say("Go", fetch("other"), Say(filler(55_000)))
+    assert "were paid" in await chat.search("invoices")
+    assert "were paid" not in said(turns(api)[-2])
+
+
+async def test_an_imported_history_can_be_searched_and_keeps_the_users_words(chat):
+    chat = chat()
+    messages = [{"role": "user", "content": "Call me Ada"}, {"role": "assistant", "content": "Your seat is 14C."}]
+    chat.conversation = Conversation.from_messages(messages)
+    await chat.compact()
+    assert chat.quotes[0] == "Call me Ada"
+    assert "14C" in await chat.search("seat")
+
+
 async def test_an_agent_without_tools_gets_the_search_only_once_it_is_needed(api, chat):
     chat = chat(tools=[], compaction=None)
     await chat.say("My locker is number 88", Say("Noted, the blue locker."))

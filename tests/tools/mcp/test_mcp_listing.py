@@ -84,7 +84,7 @@ async def test_the_applications_settings_beat_a_servers_hints(web, serving, capl
     settings = {
         "*": {"timeout": 5},
         "doubted": {"read_only": False, "pinned": False, "needs_approval": True},
-        "mcp__web__a": {"pinned": True, "read_only": True, "timeout": 9},
+        "mcp__web__a": {"pinned": True, "read_only": True, "timeout": 9, "keep_results": True},
         "share": {"needs_approval": False},
         "typo": {"needs_approval": True},
     }
@@ -95,6 +95,7 @@ async def test_the_applications_settings_beat_a_servers_hints(web, serving, capl
             (True, True, True, False, 9),
             (False, False, False, True, 5),
         ]
+        assert [t.name for t in served.catalog if t.keep_results] == ["a"]
     assert "settings for tools that it lacks: ['typo']" in caplog.text
 
 
