@@ -1,6 +1,5 @@
 """What the replays of long conversations share: an emulator in this thread, a model that reads again, and the sums."""
 
-import random
 from collections import deque
 from dataclasses import astuple, dataclass
 from typing import Any
@@ -29,9 +28,9 @@ def client_of(api: Emulator) -> Any:
 class Rereader:
     """A listener that picks a share of the cleared results, for the model to read again."""
 
-    def __init__(self, share: float, seed: int = 0) -> None:
+    def __init__(self, share: float) -> None:
         self.calls: deque[Call] = deque()
-        self._share, self._rng = share, random.Random(seed)
+        self._share, self._owed = share, 0.5  # so that rounding favours neither side
         self._read: dict[str, str] = {}
         """By the id of a reading, that of the result which it read."""
 
@@ -39,8 +38,11 @@ class Rereader:
         if isinstance(event, events.CallFinished) and event.call.tool == "read_result":
             self._read[event.call.id] = event.call.arguments["id"]
         elif isinstance(event, events.Cleared):
-            chosen = (each for each in event.results if self._rng.random() < self._share)
-            self.calls += (Call("read_result", {"id": self._read.get(each, each)}) for each in chosen)
+            for each in event.results:
+                self._owed += self._share
+                if self._owed >= 1:
+                    self._owed -= 1
+                    self.calls.append(Call("read_result", {"id": self._read.get(each, each)}))
 
 
 @dataclass(frozen=True)
