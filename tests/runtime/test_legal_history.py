@@ -63,6 +63,9 @@ def foreign(api):
         ([[lacking("name")]], []),
         ([[lacking("input")]], []),
         ([[call("a", name="wc -l " + "report.csv " * 30)]], []),
+        ([[call("a", caller="direct")]], ["pens"]),
+        ([[{"type": "server_tool_use", "id": None, "name": "web_search", "input": {}}, call("a")]], ["pens"]),
+        ([[{"type": "server_tool_use", "id": "srvtoolu_1", "input": {}}, call("a")]], ["pens"]),
         ([[THOUGHT]], []),
         ([[*DONE, THOUGHT]], []),
         (

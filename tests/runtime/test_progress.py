@@ -87,3 +87,17 @@ async def test_what_a_search_has_to_say_is_never_user_text(api, agent, delivery)
     result = await agent(delivery=delivery).run("Go")
     assert (result.text, result.conversation.state.replies) == ("Done", 4)
     assert "Already loaded: get_order" in json.dumps(api.requests[-1].body)
+
+
+SEARCH = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"query": "vans"}}
+
+
+@pytest.mark.parametrize("odd", [Reply(Say("Let me look"), stop_reason="tool_use"), Reply(Say("Let me look"), SEARCH)])
+async def test_a_reply_whose_call_went_missing_is_asked_for_again(api, agent, odd):
+    api.script, api.thinking = lambda turn: odd if turn.prompt == "Go" else Say("Done"), False
+    assert (await agent().run("Go")).text == "Done"
+
+
+async def test_pauses_that_bring_nothing_end_the_run(api, agent):
+    api.script, api.thinking, api.expect = lambda turn: Reply(stop_reason="pause_turn"), False, {"rewrites": None}
+    assert ((await agent().run("Go")).status, len(api.requests)) == ("no_progress", 5)

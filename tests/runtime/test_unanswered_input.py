@@ -105,3 +105,15 @@ async def test_a_second_refusal_takes_the_rest_of_the_declined_run_out(api, make
     agent, conversation = make_agent(tools=shop.tools, delivery="eager"), Conversation()
     statuses = [(await agent.run(each, conversation)).status for each in ("Hello", "Tidy up", "Why?", "Hi")]
     assert (statuses[1:], texts(api)[0]) == (["refusal", "refusal", "completed"], "Hello")
+
+
+async def test_a_turn_that_was_cancelled_while_paused_does_not_go_on(api, make_agent):
+    search = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"query": "files"}}
+    api.script = [Reply(search, stop_reason="pause_turn")]
+    agent, conversation = make_agent(), Conversation()
+    with anyio.CancelScope() as scope:
+        await agent.run(
+            "Delete", conversation, on_event=lambda e: isinstance(e, events.TurnFinished) and scope.cancel()
+        )
+    api.script = lambda turn: Say(turn.prompt)
+    assert ((await agent.run("Stop", conversation)).text, len(api.requests)) == ("Stop", 2)

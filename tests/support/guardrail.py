@@ -81,5 +81,5 @@ def ban_one(rng, guardrail, present):
 
 
 def most_extra_requests(items):
-    """Two for each halving, and a constant for the guesses at features and the controls."""
-    return 2 * items.bit_length() + 14
+    """Two for each halving, and a constant for the guesses at features, the controls and making sure."""
+    return 2 * items.bit_length() + 18

@@ -35,8 +35,7 @@ def is_blank(block: Json) -> bool:
 
 def is_server_search(block: Json) -> bool:
     """Whether this is either half of a search that the API ran."""
-    name: str = block["name"] if block["type"] == "server_tool_use" else block["type"]
-    return name.startswith(SERVER_SEARCH)
+    return str(block.get("name") if block["type"] == "server_tool_use" else block["type"]).startswith(SERVER_SEARCH)
 
 
 def is_media(block: Json) -> bool:

@@ -155,6 +155,21 @@ class Reply:
         return [mended.get(index, block) for index, block in enumerate(content)] if mended else content
 
     @property
+    def explanation(self) -> str:
+        """Why the API declined, if it says."""
+        match self.message.get("stop_details"):
+            case {"explanation": str(explanation)}:
+                return explanation
+        return ""
+
+    @property
+    def container_id(self) -> str | None:
+        match self.message.get("container"):
+            case {"id": str(container_id)}:
+                return container_id
+        return None
+
+    @property
     def text(self) -> str:
         """A cited answer comes in many blocks, and the spaces between them count."""
         return "" if self.stop_reason == "refusal" else text_of(self.message["content"], "")
@@ -298,6 +313,8 @@ class Repair:
     """Whether a turn that the API left open is given up, such as a script whose container has expired."""
     drops_extras: bool = False
     """Whether earlier text and calls lose every field that they can do without."""
+    fills_thinking: bool = False
+    """Whether calls that have no thinking get an empty one from here on, as some other makers' endpoints require."""
 
 
 class Part(NamedTuple):

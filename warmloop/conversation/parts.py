@@ -23,6 +23,7 @@ from warmloop.conversation.entries import Answer, Note, Part, Preload, Prompt, R
 
 _SCHEMA = "schema"
 _NO_ARGUMENTS = "The arguments of this call are left out."
+_CUT = "The call was made, though not all of its result can be shown."
 
 
 def parts_of(context: Sequence[Item]) -> dict[Part, Json]:
@@ -39,6 +40,11 @@ def parts_of(context: Sequence[Item]) -> dict[Part, Json]:
 def tool_of(block: Json) -> str | None:
     """The id of the tool, if a part's block stands for its schema."""
     return block["tool"] if block["type"] == _SCHEMA else None
+
+
+def is_cut(answer: Answer) -> bool:
+    """Whether some of a result has been withdrawn."""
+    return _CUT in answer.remark
 
 
 def without(context: Sequence[Item], gone: Container[Part], note: str | None, names: Container[str]) -> list[Item]:
@@ -113,12 +119,20 @@ def _rebuilt(entry: Any, kept: Iterator[Json | None], note: str | None, names: C
             new = with_blocks(entry, blocks(entry.blocks))
         case Answer():
             content = blocks(entry.content if entry.shown is None else entry.shown)
-            new = replace(entry, content=content, shown=None, remark=text(entry.remark))
+            new = _cut(entry, content, text(entry.remark), is_noted=bool(note))
         case _:
             new = replace(entry, remark=text(entry.remark))
     found = tuple(each for each in entry.found if next(kept))
     is_left_empty = isinstance(new, Answer) and entry.found and not (found or new.content)
     return replace(new, found=found, **({"content": tuple(_texts(note))} if is_left_empty else {}))
+
+
+def _cut(answer: Answer, content: tuple[Json, ...], remark: str, *, is_noted: bool) -> Answer:
+    """A model that took a missing result for a failure would make the call again."""
+    is_changed = content != (answer.content if answer.shown is None else answer.shown)
+    if is_noted and is_changed and _CUT not in remark:
+        remark = f"{remark} {_CUT}".strip()
+    return replace(answer, content=content, shown=None, remark=remark)
 
 
 def _gone_ids(items: Iterable[Item], gone: Container[Part], kinds: Container[str] = ("tool_use",)) -> set[str]:

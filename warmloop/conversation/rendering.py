@@ -64,7 +64,7 @@ class Rendering:
         """The deferred definitions that the messages refer to, by name, in the order of their discovery."""
         self.sizes: list[int] = []
         """The estimated tokens of each item of the context."""
-        self._stale, self._set_aside = state.stale, state.set_aside
+        self._stale, self._set_aside, self._fills_thinking = state.stale, state.set_aside, state.fills_thinking
         self._prefix: Prefix = state.prefix
         self._resident = {tool.get("name") for tool in self._prefix.tools}
         self._tools = [to_bytes(tool) for tool in self._prefix.tools]
@@ -201,6 +201,9 @@ class Rendering:
     def _add_reply(self, blocks: Iterable[Json]) -> None:
         blocks = [self._legal_call(block) if block["type"] == "tool_use" else block for block in blocks]
         self._container_calls = {block["id"] for block in blocks if "id" in block and is_from_container(block)}
+        kinds = {block["type"] for block in blocks}
+        if self._fills_thinking and "tool_use" in kinds and kinds.isdisjoint(THINKING):
+            blocks.insert(0, {"type": "thinking", "thinking": " ", "signature": ""})
         self._add("assistant", blocks)
 
     def _legal_call(self, call: Json) -> Json:
@@ -229,7 +232,7 @@ class Rendering:
     def _add_search(self, call_id: str, found: tuple[Discovery, ...], remark: str = "", query: str = "") -> None:
         if names := [each.name for each in self._showable(found)]:
             call = {"type": "tool_use", "id": call_id, "name": SEARCH_TOOL_NAME}
-            self._add("assistant", [self._legal_call({**call, "input": {"query": query or " ".join(names)}})])
+            self._add_reply([{**call, "input": {"query": query or " ".join(names)}}])
             self._add("user", [self._result(Answer(call_id, (), found=found, remark=remark))])
 
     def _add_prediction(self, preload: Preload) -> None:

@@ -11,7 +11,9 @@ def mended_calls(content: list[Json], used_ids: Container[str]) -> tuple[tuple[i
     mended: dict[int, Json | None] = dict.fromkeys(before_fallback(content))
     calls: dict[str, Json] = {}
     for index, block in enumerate(content):
-        if block["type"] == "tool_use" and index not in mended:
+        if _is_unusable(block):
+            mended[index] = None
+        elif block["type"] == "tool_use" and index not in mended:
             if block.get("id") and block in calls.values():
                 mended[index] = None  # a gateway has sent one call twice
                 continue
@@ -22,10 +24,20 @@ def mended_calls(content: list[Json], used_ids: Container[str]) -> tuple[tuple[i
     return tuple(mended.items())
 
 
+def _is_unusable(block: Json) -> bool:
+    """Whether one of the API's own blocks lacks what ties a call to its result, or a summary its text."""
+    if block["type"] in ("server_tool_use", "mcp_tool_use"):
+        return not all(isinstance(block.get(key), str) and block[key] for key in ("id", "name"))
+    if block["type"] == "compaction":
+        return not isinstance(block.get("content"), str | None)
+    return not isinstance(block.get("tool_use_id", ""), str)
+
+
 def _legal_call(block: Json, is_taken: Callable[[str], bool]) -> Json:
     """The call with every field that it needs. Its id is a key for approvals and for tools, so it has to be new."""
     call_id, name, arguments = block.get("id"), block.get("name"), block.get("input")
-    return block | {
+    fields = {key: value for key, value in block.items() if key != "caller" or isinstance(value, dict | None)}
+    return fields | {
         "id": unique(call_id if call_id and isinstance(call_id, str) else "call", is_taken),
         "name": name if name and isinstance(name, str) else UNNAMED,
         "input": arguments if isinstance(arguments, dict) else {},

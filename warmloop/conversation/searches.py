@@ -33,10 +33,10 @@ def searches_in(entry: Entry, before: State) -> list[Search]:
 
 
 def _server_searches(reply: Reply, before: State) -> list[Search]:
-    if not (blocks := list(filter(is_server_search, reply.message["content"]))):
+    if not (blocks := list(filter(is_server_search, filter(None, reply.content)))):
         return []
     # A result can come a response later than its call.
-    earlier = before.reply.message["content"] if before.reply else ()
+    earlier = filter(None, before.reply.content) if before.reply else ()
     calls = (each for each in (*earlier, *blocks) if each["type"] == "server_tool_use")
     queries = {each["id"]: str(query_of(each.get("input", {}))) for each in calls}
     found, seen = {each.name: each for each in reply.found}, set(before.loaded)

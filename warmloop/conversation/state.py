@@ -151,6 +151,7 @@ class State(Memoizing):
     evicted: list[str] = field(default_factory=list)
     """The ids of tools in use whose schemas a rewrite took away, most recently used first."""
     set_aside: set[str] = field(default_factory=set)
+    fills_thinking: bool = False
 
     _queued: list[Item] = field(default_factory=list)
     _server_calls: dict[str, Json] = field(default_factory=dict)
@@ -392,6 +393,7 @@ class State(Memoizing):
 
     def _repair(self, repair: Repair) -> Reason:
         self.set_aside.update(repair.set_aside)
+        self.fills_thinking = repair.fills_thinking or (self.fills_thinking and not repair.drops_extras)
         if repair.drops_extras:
             self.context = without_extras(self.context)
         if repair.drops_media:
@@ -458,6 +460,7 @@ class State(Memoizing):
     def _rewritten(self, position: int, reason: Reason, prefix: Prefix | None = None) -> None:
         if self.prefix:  # the first prefix rewrites nothing
             self.rewrites.append(Rewrite(position, reason, self.prefix))
+            self.fills_thinking &= prefix is None or prefix.model == self.prefix.model
         self.prefix = prefix or self.prefix
         # Stale searches are rendered as the runtime's own, so one that is still open is simply left out.
         self._server_calls = {key: call for key, call in self._server_calls.items() if not is_server_search(call)}

@@ -1,12 +1,13 @@
 """Noticing a run that gets nowhere, and how much room its next reply gets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, pairwise, takewhile
 
 from warmloop.conversation.context import Round
 from warmloop.conversation.encoding import Json
-from warmloop.conversation.entries import Answer, Prompt, Reply
+from warmloop.conversation.entries import Answer, Entry, Options, Prompt, Reply
+from warmloop.conversation.parts import is_cut
 from warmloop.conversation.state import State
 from warmloop.policies.models import Model
 
@@ -18,6 +19,7 @@ _THINKING_MAX_TOKENS = 64_000  # thinking counts against it, and newer models al
 _ROUNDS_COMPARED = 20
 _REPEATS_TO_NOTE = 3
 _FAILURES_TO_STOP = 5
+_UNFINISHED = ("pause_turn", "compaction", "model_context_window_exceeded", "max_tokens")
 
 
 def default_max_tokens(model: Model) -> int:
@@ -50,19 +52,48 @@ def with_repetition_noted(state: State, answer: Answer) -> Answer:
 
 
 def keeps_failing(state: State) -> bool:
-    """Whether the latest rounds were all the same calls, which all failed in the same way."""
-    rounds = []
-    for calls in islice(_rounds(state), _FAILURES_TO_STOP):
-        if not all(answer.is_error for _, answer in calls):
-            return False
-        rounds.append([(call, answer.content) for call, answer in calls])
-    return len(rounds) == _FAILURES_TO_STOP and all(each == rounds[0] for each in rounds)
+    """Whether the latest rounds were the same calls, which all failed alike or had results that were rejected."""
+    rounds = list(islice(_rounds(state), _FAILURES_TO_STOP))
+    if len(rounds) < _FAILURES_TO_STOP:
+        return False
+    if any([call for call, _ in each] != [call for call, _ in rounds[0]] for each in rounds):
+        return False
+    if all(any(is_cut(answer) for _, answer in each) for each in rounds[1:]):  # the latest hasn't been sent yet
+        return True
+    failures = [[answer.is_error and answer.content for _, answer in each] for each in rounds]
+    return all(failures[0]) and all(each == failures[0] for each in failures)
+
+
+def is_stalled(log: Sequence[Entry], most_replies: int) -> bool:
+    """Whether the latest replies, of which only so many count, can't end the run and bring it no further."""
+    replies: list[Reply] = []
+    has_same_room = True
+    for entry in takewhile(lambda each: not isinstance(each, Prompt), reversed(log)):
+        has_same_room &= not (isinstance(entry, Options) and len(replies) == 1)
+        if isinstance(entry, Reply):
+            if entry.stop_reason not in _UNFINISHED or len(replies) == min(most_replies, _FAILURES_TO_STOP):
+                break
+            replies.append(entry)
+    if len(replies) > 1 and has_same_room and all(each.stop_reason == "max_tokens" for each in replies[:2]):
+        return True  # a call doesn't fit the model's cap
+    said = [[block.get("input") or block.get("text") for block in each.blocks] for each in replies]
+    is_full = all(each.stop_reason == "model_context_window_exceeded" for each in replies)
+    is_paused = all(each.stop_reason != "max_tokens" for each in replies) and all(each == said[0] for each in said)
+    return len(replies) == _FAILURES_TO_STOP and (is_full or is_paused)
+
+
+def is_empty(reply: Reply) -> bool:
+    """Whether a reply has nothing in it, or ends in a call that never arrived or never ran."""
+    last = next(filter(None, reversed(reply.content)), None)
+    is_dangling = last is not None and last["type"] in ("server_tool_use", "mcp_tool_use")
+    lacks_call = reply.stop_reason == "tool_use" and not any(block["type"] == "tool_use" for block in reply.blocks)
+    return not reply.blocks or lacks_call or (is_dangling and reply.stop_reason == "end_turn")
 
 
 def empty_replies(state: State) -> int:
-    """How many of the latest replies in a row had nothing in them."""
+    """How many of the latest replies in a row were empty."""
     replies = (item.entry for item in reversed(state.context) if isinstance(item.entry, Reply))
-    return sum(1 for _ in takewhile(lambda reply: not reply.blocks, islice(replies, state.replies)))
+    return sum(1 for _ in takewhile(is_empty, islice(replies, state.replies)))
 
 
 def _signature(call: Json) -> tuple[str, Json]:

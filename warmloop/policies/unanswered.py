@@ -19,7 +19,7 @@ def input_to_withdraw(state: State, *, is_replaced: bool) -> Withdrawal | None:
         return _withdrawal(
             "declined",
             _declined(state.context),
-            (state.reply.message.get("stop_details") or {}).get("explanation") or "",
+            state.reply.explanation,
         )
     return None
 

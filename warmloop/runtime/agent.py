@@ -287,6 +287,7 @@ class Agent(Settings[ContextT]):
                     session=session,
                     spending=Spending(session),
                     conversation=conversation,
+                    first_position=len(conversation.entries),
                     permissions=permissions,
                     context=options.get("context"),
                     headers=options.get("extra_headers") or {},

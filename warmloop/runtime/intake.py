@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from warmloop.conversation.calls import ToolCall
 from warmloop.conversation.encoding import plain_copy
-from warmloop.conversation.entries import Decision, Note, Prompt, Resume, Terms
+from warmloop.conversation.entries import Decision, Note, Prompt, Repair, Resume, Terms
 from warmloop.conversation.errors import ConversationError
 from warmloop.policies.unanswered import input_to_withdraw
 from warmloop.runtime.calls.gate import decided
@@ -50,6 +50,8 @@ def _take_prompt(run: Run, prompt: Prompt) -> None:
         run.record(replace(prompt, repeats=True))
         return
     abandon_calls(run)
+    if state.awaits_server and state.interruption:
+        run.record(Repair("the user spoke first", abandons_turn=True))  # or it would go on, deaf to the prompt
     if withdrawal := input_to_withdraw(state, is_replaced=is_same):
         run.record(withdrawal)
     elif state.interruption and state.interruption.cause == "cancelled" and not is_same:

@@ -14,7 +14,7 @@ from warmloop.conversation.entries import Interruption, Note, Prompt, Reply, Sid
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.rendering import render
 from warmloop.conversation.result import Result, Status, ToolCall
-from warmloop.policies.progress import EMPTY_REPLIES_TO_STOP, empty_replies, keeps_failing
+from warmloop.policies.progress import EMPTY_REPLIES_TO_STOP, empty_replies, is_empty, is_stalled, keeps_failing
 from warmloop.runtime import output
 from warmloop.runtime.api.errors import RequestError
 from warmloop.runtime.cache.refresh import Refresher, refresher
@@ -99,13 +99,18 @@ async def _loop(run: Run, keep_warm: Refresher, started: float) -> Status:
             continue
         if status:
             return status
-        if limit := run.spending.limit_reached(settings.clock() - started):
+        if limit := _limit_reached(run, settings.clock() - started):
             return limit
         try:
             await take_turn(run)
         except RequestError as error:
             if not await fall_back(run, error.failure):
                 raise
+
+
+def _limit_reached(run: Run, seconds: float) -> Status | None:
+    has_stalled = is_stalled(run.conversation.entries, run.spending.turns)
+    return "no_progress" if has_stalled else run.spending.limit_reached(seconds)
 
 
 def _count_since_prompt(run: Run) -> None:
@@ -122,7 +127,7 @@ async def _ending(run: Run) -> Status | None:
     reply = run.state.reply
     assert reply
     status = _ENDINGS.get(reply.stop_reason, "incomplete")
-    if not reply.blocks and status in ("completed", "incomplete"):
+    if is_empty(reply) and status in ("completed", "incomplete"):
         return await _after_empty_reply(run)
     if status == "context_window_exceeded" and run.settings.compaction and await compact_now(run, overflowed=True):
         await run.append(Note("Your reply was cut off when the context filled. There is room now, so go on."))
@@ -143,7 +148,7 @@ async def _after_empty_reply(run: Run) -> Status | None:
     if empty >= EMPTY_REPLIES_TO_STOP:
         return "no_progress"
     if empty != 1 or not render(run.state).ends_with_input:
-        await run.append(Note("Your reply was empty. Go on, or give your answer."))
+        await run.append(Note("Your reply was empty, or its call didn't arrive. Go on, or give your answer."))
     return None
 
 
@@ -152,7 +157,7 @@ def _result(run: Run, status: Status, start: int) -> Result[Any]:
     reply = last if isinstance(last, Reply) else None  # one from before the prompt is another run's
     text = reply.text if reply else ""
     if reply and status == "refusal":
-        text = (reply.message.get("stop_details") or {}).get("explanation") or ""
+        text = reply.explanation
     value = run.output.value if run.output and status == "completed" else None
     total, cache = run.spending.total, tuple(run.spending.cache)
     starts = (entry for entry in run.conversation.entries[start:] if isinstance(entry, Start))

@@ -88,9 +88,9 @@ def next_request(
         fields["tool_choice"] = unforced(fields["tool_choice"])
     if not keep_format and "output_config" in fields:
         fields["output_config"] = {key: value for key, value in fields["output_config"].items() if key != "format"}
-    if state.mid_turn and state.reply and (container := state.reply.message.get("container")):
+    if state.mid_turn and state.reply and (container := state.reply.container_id):
         own = fields.get("container")  # it may name the application's skills
-        fields["container"] = own | {"id": container["id"]} if isinstance(own, dict) else container["id"]
+        fields["container"] = own | {"id": container} if isinstance(own, dict) else container
     if purpose == "turn" and asks_for_diagnostics(run):
         fields["diagnostics"] = {"previous_message_id": state.reply.message.get("id") if state.reply else None}
     body = rendering.body(fields, state.ttl, offered=offered, aside=aside, resend=refresh, prefix_only=prefix_only)

@@ -40,6 +40,8 @@ class Run:
     tracker: StreamTracker | None = None
     emit: Listeners = field(default_factory=Listeners)
 
+    first_position: int = 0
+    """The length of the log when the run began."""
     suspects: Losses = field(default_factory=dict)
     """Features that this run goes without, though nothing has proved that the endpoint lacks them."""
     next_summary_turn: int = 0

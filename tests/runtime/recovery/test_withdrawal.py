@@ -4,6 +4,8 @@ import base64
 import io
 import json
 import random
+from contextlib import suppress
+from itertools import cycle
 
 import httpx2
 import pytest
@@ -239,3 +241,92 @@ async def test_a_prefix_that_cannot_be_sent_is_rebuilt(api, make_agent):
     catalog.replace("live", [])
     assert (await made.run("Two", conversation)).text == "Yes"
     api.expect = {"rewrites": None, "refusals": sum(each.refused for each in api.requests)}
+
+
+def rejecting(word, status=400, words="Policy", also=lambda body: None):
+    return lambda body: also(body) or (error(status, words) if word in json.dumps(body) else None)
+
+
+@pytest.fixture
+def says_yes(api):
+    api.script, api.expect, api.thinking = lambda turn: Say("Yes"), {"rewrites": None}, False
+
+
+async def banned_later(api, make_agent, rule, *prompts, **settings):
+    conversation = await chat(make_agent(), *prompts)
+    return make_agent(client=behind(api, rule), **settings), conversation
+
+
+async def test_experiments_get_past_a_gateway_that_wants_sixteen_tokens(api, make_agent, says_yes):
+    rule = rejecting("oil", also=lambda body: error(400, "Must be >= 16") if body["max_tokens"] < 16 else None)
+    made, conversation = await banned_later(api, make_agent, rule, "bread", "oil")
+    assert (await made.run("salt", conversation)).text == "Yes"
+    assert "bread" in last_sent(api)
+
+
+async def test_a_guardrail_that_answers_500_is_found_out_by_the_second_run(api, make_agent, says_yes):
+    made, conversation = await banned_later(api, make_agent, rejecting("oil", 500), "bread", "oil", max_retries=0)
+    with pytest.raises(ModelError):
+        await made.run("salt", conversation)
+    assert (await made.run(None, conversation)).text == "Yes"
+    assert [word in last_sent(api) for word in ("bread", "oil", "salt")] == [True, False, True]
+
+
+async def test_a_file_that_has_been_deleted_is_left_out(api, make_agent, says_yes):
+    upload = {"type": "container_upload", "file_id": "file_1"}
+    made, conversation = await banned_later(api, make_agent, rejecting("file_1", 404), [upload, "Read it"])
+    assert (await made.run("Well?", conversation)).text == "Yes"
+
+
+@pytest.mark.parametrize("pattern", ["x.", "x..", "x.x..", "x.xx.", "x.xxx.", "xx.x.xxx."])
+async def test_rejections_that_come_and_go_in_bursts_of_up_to_three_cost_no_content(api, make_agent, says_yes, pattern):
+    outcomes = cycle(pattern)
+
+    def rule(body):
+        return error(400, "Bad messages") if next(outcomes) == "x" else None
+
+    made, conversation = await banned_later(api, make_agent, rule, "bread", "oil", "salt")
+    for number in range(6):
+        with suppress(ModelError):
+            await made.run(f"Prompt {number}", conversation)
+    assert logged(conversation, Withdrawal) == logged(conversation, Summary) == []
+
+
+@pytest.mark.parametrize(("status", "words"), [(403, "Nein"), (500, "the context length is exceeded")])
+async def test_an_overflow_is_compacted_under_any_status(api, make_agent, says_yes, status, words):
+    client = behind(api, lambda body: error(status, words) if len(json.dumps(body)) > 30_000 else None)
+    conversation = await chat(make_agent(client=client, max_retries=0), *(f"{n} {filler(1_000)}" for n in range(13)))
+    assert logged(conversation, Summary)
+
+
+@pytest.mark.parametrize("first_fails", [False, True])
+async def test_a_prompt_whose_blocks_are_too_long_together_costs_the_history_nothing(api, make_agent, first_fails):
+    api.script, api.window, outage = lambda turn: Say("Yes"), 10_000, [error(529)] * first_fails
+    client = behind(api, lambda body: outage.pop() if outage and "word" in json.dumps(body) else None)
+    conversation = await chat(made := make_agent(client=client, context_window=10_000, max_retries=0), "bread")
+    with pytest.raises(ModelError):
+        await made.run([f"{n} {filler(4_500)}" for n in range(3)], conversation)
+    assert (await made.run("Sorry", conversation)).text == "Yes"
+    api.expect = {"rewrites": None, "refusals": sum(each.refused for each in api.requests)}
+    assert (summaries(api), "bread" in last_sent(api), api.cost < 0.005) == ([], True, True)
+
+
+async def test_a_call_whose_result_is_always_rejected_is_not_made_for_ever(api, make_agent, shop):
+    api.script, api.expect = lambda turn: Call("charge", {"id": 1}), {"rewrites": None}
+    result = await make_agent(tools=[shop.tool("charge")], client=behind(api, rejecting("charge done"))).run("Pay")
+    assert (result.status, len(shop.ran), "The call was made" in last_sent(api)) == ("no_progress", 5, True)
+
+
+async def test_an_endpoint_that_needs_thinking_before_each_call_gets_it(api, make_agent, shop):
+    def answer(request):
+        sent.append(body := json.loads(request.content))
+        kinds = [{block["type"] for block in message["content"]} for message in body["messages"]]
+        if any("tool_use" in each and "thinking" not in each for each in kinds):
+            return error(400, "reasoning_content is missing in assistant tool call message")
+        return httpx2.Response(200, json={"content": [{"type": "text", "text": "Yes"}], "stop_reason": "end_turn"})
+
+    api.script, api.thinking, sent = [Call("pay", {"id": 1}), Say("Paid")], False, []
+    conversation = await chat(make_agent(tools=[shop.tool("pay")]), "Pay")
+    client = api.client(http_client=httpx2.AsyncClient(transport=httpx2.MockTransport(answer)))
+    assert (await make_agent(client=client, model="other").run("Well?", conversation)).text == "Yes"
+    assert "pay done" in json.dumps(sent[-1])

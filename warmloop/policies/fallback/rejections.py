@@ -28,6 +28,7 @@ _ORDINARY = re.compile(
 _UNSUPPORTED = re.compile(r"not (supported|permitted|available)|only supported|unexpected value|expected tags")
 _TOO_LONG = re.compile(
     r"(prompt|input) is too long|exceed_context_size|context.length|context.?window|available context size"
+    r"|only \d+k context"
 )
 _STATED_WINDOW = re.compile(r"the endpoint answered 400: prompt is too long: \d+ tokens > (\d{4,}) maximum")
 _REJECTED_TOOL = re.compile(r"tools\.(\d+)\.(?:custom\.)?(?:input_schema|name|description|input_examples)\b")
@@ -39,7 +40,8 @@ def evidence(failure: Failure) -> str:
 
 
 def is_too_long(failure: Failure) -> bool:
-    return failure.status == 413 or (is_rejection(failure) and bool(_TOO_LONG.search(_words(failure))))
+    """Gateways give this many statuses, 401 and 500 among them. A 429 has such words for other reasons."""
+    return failure.status == 413 or (failure.status not in (None, 429) and bool(_TOO_LONG.search(_words(failure))))
 
 
 def is_stale_thinking(failure: Failure) -> bool:
@@ -55,7 +57,11 @@ def stated_window(failure: Failure) -> int | None:
 
 def may_be_about_content(failure: Failure) -> bool:
     """Guardrails and firewalls use many statuses, and a file that has been deleted gives a 404."""
-    return not failure.is_transient and failure.status not in (None, 401, 402, 429)
+    return is_too_long(failure) or (not failure.is_transient and failure.status not in (None, 401, 402, 429))
+
+
+def is_about_thinking(failure: Failure) -> bool:
+    return bool(re.search("thinking|reasoning", _words(failure)))
 
 
 def is_about_container(failure: Failure) -> bool:

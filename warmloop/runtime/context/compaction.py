@@ -68,7 +68,8 @@ async def _summarise_if_worthwhile(run: Run, policy: Compaction) -> bool:
     freed = _history_tokens(state, index) - min(_schemas_in_use(state, index), policy.restored_tokens(model.window))
     if not is_worthwhile(freed, total) or is_backing_off(run.conversation.entries):
         return False
-    if fixed_tokens(state) > model.window:
+    waiting = zip(reversed(state.unanswered), reversed(sizes), strict=False)
+    if max([fixed_tokens(state), *(size for item, size in waiting if isinstance(item.entry, Prompt))]) > model.window:
         return False  # no summary could make room, so the history is not to blame
     budget = _quoted_tokens(run, policy)
     freed += _tokens_of_quotes(state) - sum(map(quote_tokens, quotes(state, index, budget)))

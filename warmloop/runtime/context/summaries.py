@@ -88,7 +88,7 @@ async def _in_pieces(run: Run, index: int, quoted_tokens: int, instruction: str)
         text = f"{so_far}<conversation>\n{piece.decode(errors='ignore')}\n</conversation>\n\n{instruction}"
         prompt = {"max_tokens": max_tokens, "messages": [{"role": "user", "content": text}]}
         try:
-            if not (written := await _ask(run, one_off_request(run, prompt, own_betas(run)))):
+            if not (written := await _ask(run, one_off_request(run, prompt, own_betas(run)), may_be_cut=True)):
                 return None
             summary, done = _tagged(written) or written.strip(), done + len(piece)
         except RequestError as error:
@@ -104,10 +104,12 @@ async def _in_pieces(run: Run, index: int, quoted_tokens: int, instruction: str)
     return summary
 
 
-async def _ask(run: Run, request: Request) -> str | None:
+async def _ask(run: Run, request: Request, *, may_be_cut: bool = False) -> str | None:
+    """Where the history fits in no request, most of a summary is better than none."""
     message, bill, *_ = await send(run, request)
     await run.append(SideRequest("summary", bill))
-    return text_of(message["content"], "") if message.get("stop_reason") == "end_turn" else None
+    is_usable = message.get("stop_reason") == "end_turn" or (may_be_cut and message.get("stop_reason") == "max_tokens")
+    return text_of(message["content"], "") if is_usable else None
 
 
 def _tagged(text: str) -> str | None:

@@ -6,7 +6,14 @@ from warmloop.conversation.entries import Entry, Interruption, Part, Repair, Rep
 from warmloop.conversation.events import Retrying
 from warmloop.policies.delivery import LADDER, Feature
 from warmloop.policies.fallback import usage_checks
-from warmloop.policies.fallback.rejections import FeatureSearch, evidence, is_crash, is_too_long, may_be_about_content
+from warmloop.policies.fallback.rejections import (
+    FeatureSearch,
+    evidence,
+    is_crash,
+    is_rejection,
+    is_too_long,
+    may_be_about_content,
+)
 from warmloop.policies.retry import Failure
 from warmloop.runtime.api.errors import RequestError
 from warmloop.runtime.context.compaction import compact_now
@@ -58,18 +65,23 @@ class Recovery:
         self._sent[fingerprint := hash((sent.request.body, *sent.request.headers.values()))] += 1
         # A change can leave the request as it was, where the application itself put the rejected thing in it.
         if self._sent[fingerprint] > _MOST_REPEATS or not await self._follow_error(sent, failure):
-            if not may_be_about_content(failure):
+            if not (may_be_about_content(failure) or self._has_crashed_before(failure)):
                 raise error
             self._unexplained = self._unexplained or error
             if not await self._guess(sent, failure):
                 raise self._unexplained
         self._run.emit(Retrying(failure.message, 0.0))
 
+    def _has_crashed_before(self, failure: Failure) -> bool:
+        """A 500 is an outage, until a second run of the same input gets one too. Some guardrails answer so."""
+        unanswered = self._run.state.unanswered
+        return failure.status in (500, 502) and bool(unanswered) and unanswered[0].position < self._run.first_position
+
     async def _follow_error(self, sent: Prepared, failure: Failure) -> bool:
         if (repairs := await known_repair(self._attempt, sent, failure)) is not None:
             self._repairs += repairs
             return True
-        if is_crash(failure):
+        if is_crash(failure) and not is_too_long(failure):
             return await probe_finds_a_cause(self._attempt, failure)
         return self._search.suspect_named(failure, self._dispensable())
 
@@ -90,7 +102,7 @@ class Recovery:
             self._proposal = []
             if not is_too_long(failure) and self._search.guess(failure, self._dispensable()):
                 return True
-            if not self._has_probed and await probe_finds_a_cause(self._attempt, failure):
+            if not (self._has_probed or is_crash(failure)) and await probe_finds_a_cause(self._attempt, failure):
                 self._has_probed = True
                 return True
             self._pointed = []
@@ -144,6 +156,9 @@ async def compact_despite_rejections(run: Run) -> bool:
                 raise
             search = search or ContentSearch(run, run, next_request(run), error.failure, may_blame_prompt=False)
             if (proposal := await search.next_proposal()) is None:
+                # The summary of a transcript needs no feature, so there is none to step down from.
+                if is_rejection(error.failure) and not is_too_long(error.failure):
+                    return await compact_now(run, overflowed=True)
                 raise
             if search.has_compacted:
                 return True

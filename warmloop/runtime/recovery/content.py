@@ -6,11 +6,12 @@ for a summary. Each finding is only proposed. It joins the log if the turn's own
 """
 
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import TypeAlias
 
 from warmloop.conversation.blocks import THINKING, is_media, is_server_search
 from warmloop.conversation.context import Round, without_extras
-from warmloop.conversation.entries import Entry, Part, Repair, Reply, Withdrawal, WithdrawalReason, defers
+from warmloop.conversation.entries import Entry, Part, Prompt, Repair, Reply, Withdrawal, WithdrawalReason, defers
 from warmloop.conversation.parts import parts_of, tool_of
 from warmloop.conversation.rendering import render
 from warmloop.conversation.state import State
@@ -19,7 +20,7 @@ from warmloop.policies.fallback import rejections
 from warmloop.policies.fallback.paths import pointed_at
 from warmloop.policies.retry import Failure
 from warmloop.runtime.api.errors import RequestError
-from warmloop.runtime.context.compaction import compact_now, fixed_tokens
+from warmloop.runtime.context.compaction import compact_now
 from warmloop.runtime.context.prefix import rebuilt_prefix
 from warmloop.runtime.recovery import detection
 from warmloop.runtime.recovery.experiments import Experiments
@@ -29,6 +30,8 @@ from warmloop.runtime.run import Run
 Changes: TypeAlias = list[Entry]
 
 _SMALLEST_WINDOW = 1_500
+_FLUKES = 3
+_NO_FILES = ("text", "tool_use", "schema")  # nothing in these can have gone missing
 
 
 class ContentSearch:
@@ -39,12 +42,14 @@ class ContentSearch:
         self._run, self._base, self._request, self._failure = run, base, request, failure
         self._may_blame_prompt = may_blame_prompt
         self._evidence = rejections.evidence(failure)
-        self._experiments = Experiments(base)
+        self._experiments = Experiments(base, failure)
         self._parts = parts_of(run.state.context)
         prompt = run.state.unanswered_prompt
         self._prompt = list(parts_of([prompt])) if prompt and may_blame_prompt else []
+        unanswered = (item for item in reversed(run.state.unanswered) if isinstance(item.entry, Prompt))
+        self._prompts = [list(parts_of([item])) for item in unanswered]
+        """Those that have had no answer, each of which stands or falls as a whole."""
         self._offenders: list[Part] = []
-        self._is_overflow = False
         self.has_compacted = False
         """If so, the parts have changed, and another rejection needs another search."""
         self._proposals = self._propose()
@@ -54,15 +59,12 @@ class ContentSearch:
         return await anext(self._proposals, None)
 
     async def _propose(self) -> AsyncIterator[Changes]:
-        if self._failure.status == 404 and not any(map(is_media, self._parts.values())):
-            return  # only a file could have gone missing
+        if self._failure.status == 404 and all(each["type"] in _NO_FILES for each in self._parts.values()):
+            return
         if rejections.is_too_long(self._failure):
-            if self._is_mostly_media():
-                for changes in self._without_old_media():
-                    yield changes
-                self.blames_input = self._may_blame_prompt
-                return
-            if not await self._is_too_long_by_itself():
+            for changes in self._without_old_media() if self._is_mostly_media() else ():
+                yield changes
+            if not await self._is_too_long_without_history():
                 try:
                     if await self._compact(rejections.stated_window(self._failure)):
                         yield []
@@ -70,29 +72,47 @@ class ContentSearch:
                 except RequestError as error:  # the summary may have met an offender
                     if not rejections.may_be_about_content(error.failure):
                         raise
-        if await self._experiments.rejects([]):
+        if await self._experiments.rejects_everything():
             if prefix := await rebuilt_prefix(self._run.session, self._run.state):
                 yield [prefix]
             return  # the conversation has nothing to do with it
+        for changes in self._other_forms():
+            yield changes
         async for changes in self._isolate():
             yield changes
 
+    def _other_forms(self) -> Iterator[Changes]:
+        """The same content, without what experiments leave out anyway, or with what some endpoints miss in it."""
+        if rejections.is_rejection(self._failure) and not rejections.is_too_long(self._failure):
+            if _has_extras(self._run.state):
+                yield [self._plainest()]
+            if rejections.is_about_thinking(self._failure):
+                yield [Repair(self._evidence, fills_thinking=True)]
+
     async def _isolate(self) -> AsyncIterator[Changes]:
-        state, is_plain_rejection = self._run.state, rejections.is_rejection(self._failure)
-        if is_plain_rejection and not rejections.is_too_long(self._failure) and _has_extras(state):
-            yield [self._plainest()]
-        while (found := await self._narrow(self._likeliest_first())) and len(found) == 1:
+        while found := await self._rejected_prompt() or await self._narrow(self._likeliest_first()):
+            if not (rejections.is_too_long(self._failure) or await self._experiments.always_rejects(found)):
+                for _ in range(_FLUKES):  # the endpoint fails at random, so nothing is to blame
+                    yield self._withdrawing("rejected", [])
+                return
+            if len(found) > 1 and found not in self._prompts:
+                break
             if await self._is_deferral_broken(found[0]):
                 yield []
                 return
-            if not self._blame(found[0]):
+            if not await self._blame(found):
                 return
             yield self._withdrawing("rejected", [])
-        if self._offenders and not found and _has_extras(state):
+        if self._offenders and not found and _has_extras(self._run.state):
             yield [*self._withdrawing("rejected", []), self._plainest()]  # what cited an offender can't stay either
-        if found or is_plain_rejection or self._failure.status == 413:
-            async for changes in self._no_single_part(found):
-                yield changes
+        async for changes in self._too_much(found) if found else self._nothing_found():
+            yield changes
+
+    async def _rejected_prompt(self) -> list[Part]:
+        for parts in self._prompts:
+            if set(parts).isdisjoint(self._offenders) and await self._experiments.rejects(parts):
+                return parts
+        return []
 
     async def _narrow(self, groups: Iterable[list[Part]], alongside: Sequence[Part] = ()) -> list[Part]:
         """The smallest set that halving finds to be rejected, or nothing if each group gets through."""
@@ -107,11 +127,12 @@ class ContentSearch:
     def _likeliest_first(self) -> list[list[Part]]:
         pointed = {part for each in pointed_at(self._failure, self._request.body, self._parts) for part in each}
         context, unanswered = self._run.state.context, len(self._run.state.unanswered)
-        new = {item.position for item in context[-unanswered - 1 :]}
+        new, tried = {item.position for item in context[-unanswered - 1 :]}, set(chain(*self._prompts))
         groups: list[list[Part]] = [[], [], []]
-        for part in self._parts:
+        for part in self._parts.keys() - tried:
             groups[0 if part in pointed else 1 if part.position in new else 2].append(part)
-        return groups
+        order = {part: number for number, part in enumerate(self._parts)}
+        return [sorted(group, key=order.__getitem__) for group in groups]
 
     async def _is_deferral_broken(self, part: Part) -> bool:
         """A schema that is rejected may be so for coming by reference, and then no tool is to blame."""
@@ -119,52 +140,68 @@ class ContentSearch:
         is_reference = tool_of(self._parts[part]) and prefix and defers(prefix.delivery)
         return bool(is_reference) and await detection.is_broken(self._base, Feature.DEFERRAL)
 
-    def _blame(self, part: Part) -> bool:
-        """Withdraw a part, and any copy of it. False if it isn't ours to withdraw."""
-        block = self._parts[part]
-        copies = [other for other, each in self._parts.items() if each == block]
-        if not set(copies).isdisjoint(self._prompt):
+    async def _blame(self, parts: list[Part]) -> bool:
+        """Withdraw a part with its copies, or a whole prompt. False if it isn't ours to withdraw."""
+        block = self._parts[parts[0]]
+        if len(parts) == 1:
+            parts = [other for other, each in self._parts.items() if each == block and other not in self._offenders]
+        if not set(parts).isdisjoint(self._prompt):
             self.blames_input = True
             return False
-        self._offenders += copies
+        is_second_attachment = is_media(block) and any(is_media(self._parts[each]) for each in self._offenders)
+        self._offenders += parts
+        # Then all may have expired, or the model takes none, and halving would find them one by one.
+        for part in self._media() if is_second_attachment else ():
+            if part not in self._prompt and await self._experiments.always_rejects([part]):
+                self._offenders.append(part)
         return True
 
-    async def _no_single_part(self, found: list[Part]) -> AsyncIterator[Changes]:
-        """`found` are rejected together. With none, only the turn's own request has been rejected so far."""
-        parts = found or [part for part in self._parts if part not in self._offenders]
-        if not found:
-            if await self._experiments.rejects_filler(0):
-                return  # it is about a field
-            if len(parts) > 1:
-                yield self._withdrawing("rejected", [])  # it may have been a fluke
-        for changes in await self._less(parts):
-            yield changes
-        self.blames_input = self._may_blame_prompt and not self._is_overflow
+    async def _nothing_found(self) -> AsyncIterator[Changes]:
+        """Every experiment so far got through, and only the turn's own request has been rejected."""
+        parts = [part for part in self._parts if part not in self._offenders]
+        is_plain = rejections.is_rejection(self._failure) or self._failure.status == 413
+        if not (is_plain or len(parts) > 1) or await self._experiments.rejects_filler(0):
+            return  # it is about a field
+        for _ in range(_FLUKES if is_plain and len(parts) > 1 else 0):
+            yield self._withdrawing("rejected", [])
+        if len(parts) > 1 and (await self._window(parts) or await self._experiments.always_rejects(parts)):
+            async for changes in self._too_much(parts):
+                yield changes
+        elif is_plain:  # the endpoint lets experiments through that it rejects as turns
+            results = parts_of([item for item in self._run.state.unanswered if isinstance(item.entry, Round)])
+            if new := [part for part, block in results.items() if not tool_of(block) and part in parts]:
+                yield self._withdrawing("rejected", new)
+            self.blames_input = self._may_blame_prompt
 
-    async def _less(self, parts: list[Part]) -> Iterable[Changes]:
-        """Ways to make less of some parts, none of which is rejected alone."""
-        experiments, size = self._experiments, render(self._base.state.reduced_to(parts))
+    async def _too_much(self, parts: list[Part]) -> AsyncIterator[Changes]:
+        """Ways to make less of parts that are rejected together."""
         media = [part for part in parts if is_media(self._parts[part])]
-        if len(media) > 1 and await experiments.rejects(media):
-            return self._without_old_media()
-        if size.tokens >= _SMALLEST_WINDOW and not set(parts) <= set(self._prompt):
-            # Other conversations go by a remembered window, so it has to be shown that any text meets it.
-            is_window = await experiments.rejects_filler(size.tokens - size.prefix_tokens)
-            if is_window or await experiments.rejects(parts):
-                self._is_overflow = True
-                return [[]] if await self._compact(size.tokens if is_window else None) else []
-        older, newer = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-        if together := await self._narrow([older], alongside=newer):
-            return [self._withdrawing("rejected", [])] if self._blame(together[0]) else []
-        # The endpoint lets experiments through that it would reject as a turn. The new results are the likeliest.
-        results = [item for item in self._run.state.unanswered if isinstance(item.entry, Round)]
-        new = [part for part, block in parts_of(results).items() if not tool_of(block)]
-        return [self._withdrawing("rejected", new)] if new else []
+        if len(media) > 1 and await self._experiments.always_rejects(media):
+            for changes in self._without_old_media():
+                yield changes
+        elif render(self._base.state.reduced_to(parts)).tokens < _SMALLEST_WINDOW:
+            older, newer = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+            if len(together := await self._narrow([older], alongside=newer)) == 1:
+                yield self._withdrawing("rejected", together)
+        if await self._compact(await self._window(parts)):
+            yield []
+
+    async def _window(self, parts: list[Part]) -> int | None:
+        """The size of these parts, if any text of that size is rejected. Other conversations will go by it."""
+        size = render(self._base.state.reduced_to(parts))
+        is_large = size.tokens >= _SMALLEST_WINDOW
+        return (
+            size.tokens
+            if is_large and await self._experiments.rejects_filler(size.tokens - size.prefix_tokens)
+            else None
+        )
+
+    def _media(self) -> list[Part]:
+        return [part for part, block in self._parts.items() if is_media(block) and part not in self._offenders]
 
     def _without_old_media(self) -> Iterator[Changes]:
         """The older half gives way at each step, so that the next few attachments bring no new rewrite."""
-        media = [part for part, block in self._parts.items() if is_media(block) and part not in self._offenders]
-        old, count = [part for part in media[:-1] if part not in self._prompt], 0
+        old, count = [part for part in self._media()[:-1] if part not in self._prompt], 0
         while count < len(old):
             count += (len(old) - count + 1) // 2
             yield self._withdrawing("over_limit", old[:count])
@@ -180,22 +217,26 @@ class ContentSearch:
         sizes = (len(str(block.get("source", {}).get("data"))) for block in self._parts.values() if is_media(block))
         return self._failure.status == 413 and sum(sizes) > len(self._request.body) / 2
 
-    async def _is_too_long_by_itself(self) -> bool:
-        """Whether the prefix and the prompt would be rejected with no history at all."""
-        is_large = fixed_tokens(self._run.state) > self._request.tokens / 3
-        return is_large and await self._experiments.rejects(self._prompt)
+    async def _is_too_long_without_history(self) -> bool:
+        """Whether the prefix is rejected alone, or with one prompt that has had no answer."""
+        for parts in ([], *self._prompts):
+            is_large = render(self._base.state.reduced_to(parts)).tokens > self._request.tokens / 3
+            if is_large and await self._experiments.rejects(parts):
+                return True
+        return False
 
     async def _compact(self, window: int | None) -> bool:
         """A summary is paid for, so it goes into the real log. So do the offenders, which it must not meet."""
-        run = self._run
-        if run.settings.compaction is None:
-            return False
-        if window:
-            run.session.knowledge.window.set(window, run.settings.clock())
-        for entry in (*self._withdrawing("rejected", []), *([self._plainest()] if run.state.awaits_server else ())):
-            await run.append(entry)
-            self.has_compacted = True
-        self.has_compacted |= (is_shorter := await compact_now(run, overflowed=True))
+        run, is_shorter = self._run, False
+        if run.settings.compaction:
+            if window:
+                run.session.knowledge.window.set(window, run.settings.clock())
+            for entry in (*self._withdrawing("rejected", []), *([self._plainest()] if run.state.awaits_server else ())):
+                await run.append(entry)
+                self.has_compacted = True
+            is_shorter = await compact_now(run, overflowed=True)
+        self.has_compacted |= is_shorter
+        self.blames_input = bool(self._prompt) and not is_shorter  # a shorter prompt may yet fit
         return is_shorter
 
 
@@ -203,4 +244,4 @@ def _has_extras(state: State) -> bool:
     """Whether the request holds anything that an experiment leaves out."""
     fresh = (item.entry for item in state.context[state.stale :] if isinstance(item.entry, Reply))
     is_signed = any(block["type"] in THINKING or is_server_search(block) for each in fresh for block in each.blocks)
-    return is_signed or state.awaits_server or without_extras(state.context) != state.context
+    return is_signed or state.awaits_server or state.fills_thinking or without_extras(state.context) != state.context
