@@ -154,7 +154,7 @@ async def test_a_waiting_call_stays_its_parents(api, make_agent, shop):
 
 async def test_an_imported_history_can_be_measured_and_compacted_before_its_first_turn(api, make_agent):
     conversation = Conversation.from_messages(
-        each(text("word " * 200)) for _ in range(20) for each in (user, assistant)
+        each for _ in range(20) for each in (user(text("Go on")), assistant(text("word " * 400)))
     )
     agent, before = make_agent(), len(conversation.entries)
     size = (await agent.overview(conversation)).messages
