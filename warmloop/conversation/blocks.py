@@ -103,7 +103,7 @@ def before_fallback(content: list[Json]) -> tuple[int, ...]:
     end = max((index for index, block in enumerate(content) if block["type"] == "fallback"), default=0)
     if not end:
         return ()
-    answered = {block.get("tool_use_id") for block in content}
+    answered = [block.get("tool_use_id") for block in content]  # not a set, as a gateway may send anything here
     return tuple(
         index
         for index, block in enumerate(content[:end])
