@@ -160,4 +160,4 @@ async def test_an_imported_history_can_be_measured_and_compacted_before_its_firs
     size = (await agent.overview(conversation)).messages
     assert len(conversation.entries) == before
     assert await agent.compact(conversation)
-    assert 0 < (await agent.overview(conversation)).messages < size * 0.6  # the user's messages stay
+    assert 0 < (await agent.overview(conversation)).messages < size / 2
