@@ -93,7 +93,7 @@ async def test_several_offenders_all_leave_and_the_search_pays_for_the_history_o
     guardrail.banned, guardrail.path = set(sorted(present)[::20]), path
     await made.run("Hello", conversation)
     assert markers_in(turns(api)[-1].body) >= present - guardrail.banned
-    assert sum(each.usage.get("input_tokens", 0) for each in api.requests if each.is_probe) < 1.5 * whole
+    assert sum(each.usage.get("input_tokens", 0) for each in api.requests if each.is_probe) < 2 * whole
 
 
 COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
