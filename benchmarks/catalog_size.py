@@ -22,8 +22,8 @@ from anthropic import AsyncAnthropic
 from recall import read_tools
 
 from warmloop import Agent, Tool
-from warmloop.runtime.builtin import SERVER_SEARCH_TOOLS
 from warmloop.testing import Emulator, Say, Use
+from warmloop.tools.builtin import SERVER_SEARCH_TOOLS
 from warmloop.tools.schema.wire import UnusableToolError
 
 SYSTEM, RESULT = "Answer briefly. " * 500, "A line of output. " * 56

@@ -8,7 +8,7 @@ import pytest
 
 from warmloop import CallContext, Conversation, ConversationError, ModelError, events, tool
 from warmloop.conversation.events import ArgumentsDelta
-from warmloop.runtime.arguments import RealNames
+from warmloop.runtime.request.arguments import RealNames
 from warmloop.testing import Call, Fail, Reply, Say, Use
 from warmloop.tools import McpServer
 

@@ -21,6 +21,8 @@ from warmloop.conversation.usage import Bill
 from warmloop.runtime import blocking
 from warmloop.runtime.api.pools import Loop
 from warmloop.runtime.cache.refresh import refresh
+from warmloop.runtime.inputs.steering import Inbox
+from warmloop.runtime.inputs.terms import chosen_terms
 from warmloop.runtime.listener import Listeners
 from warmloop.runtime.loop import drive
 from warmloop.runtime.output import JsonSchema, Output
@@ -30,10 +32,8 @@ from warmloop.runtime.run import Run
 from warmloop.runtime.session import Session, open_session
 from warmloop.runtime.settings import Settings
 from warmloop.runtime.spending import OverBudgetError, Spending
-from warmloop.runtime.steering import Inbox
 from warmloop.runtime.store import Store, StreamTracker
 from warmloop.runtime.tasks import background_tasks
-from warmloop.runtime.terms import chosen_terms
 from warmloop.runtime.turn import adopt_history, prepare_prefix
 from warmloop.tools.content import prompt_content
 from warmloop.tools.tool import Content, ContextT, Tool

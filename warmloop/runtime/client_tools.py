@@ -7,8 +7,8 @@ from typing import Any
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Decision
 from warmloop.conversation.errors import ConfigError
-from warmloop.runtime.builtin import RESERVED_NAMES
 from warmloop.runtime.settings import Settings
+from warmloop.tools.builtin import RESERVED_NAMES
 from warmloop.tools.tool import Content, Tool, ToolError
 
 MAX_CLIENT_TOOLS = 128

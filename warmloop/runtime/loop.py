@@ -20,11 +20,11 @@ from warmloop.runtime.api.errors import RequestError
 from warmloop.runtime.cache.refresh import Refresher, refresher
 from warmloop.runtime.calls.scheduling import answer_calls
 from warmloop.runtime.context.compaction import compact_now
-from warmloop.runtime.intake import take_input, take_steers
+from warmloop.runtime.inputs.intake import take_input, take_steers
+from warmloop.runtime.inputs.steering import Inbox
+from warmloop.runtime.inputs.terms import fall_back
 from warmloop.runtime.run import Run
 from warmloop.runtime.spending import OverBudgetError
-from warmloop.runtime.steering import Inbox
-from warmloop.runtime.terms import fall_back
 from warmloop.runtime.turn import take_turn
 from warmloop.tools.tool import Content
 

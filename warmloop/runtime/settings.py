@@ -18,8 +18,8 @@ from warmloop.policies.limits import Limits
 from warmloop.policies.models import Prices
 from warmloop.policies.permissions import Permissions, read_rules
 from warmloop.runtime.api.endpoint import Client
-from warmloop.runtime.builtin import RESERVED_NAMES
 from warmloop.tools import lookup
+from warmloop.tools.builtin import RESERVED_NAMES
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.connector import Connector
 from warmloop.tools.mcp.question import Question

@@ -10,7 +10,7 @@ from warmloop.runtime.context.prefix import update_prefix, wanted_delivery
 from warmloop.runtime.context.preparation import Prepared, prepare
 from warmloop.runtime.recovery.attempts import Recovery
 from warmloop.runtime.recovery.detection import check_deferral
-from warmloop.runtime.request import send
+from warmloop.runtime.request.sending import send
 from warmloop.runtime.run import Run
 
 

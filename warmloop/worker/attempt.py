@@ -25,8 +25,8 @@ from warmloop.conversation.errors import WarmloopError
 from warmloop.conversation.events import Event, RunFinished
 from warmloop.conversation.log import Conversation
 from warmloop.runtime.agent import Agent, RunOptions, run_durably, with_input
+from warmloop.runtime.inputs.steering import Inbox
 from warmloop.runtime.output import JsonSchema
-from warmloop.runtime.steering import Inbox
 from warmloop.runtime.store import BillSoFar
 from warmloop.runtime.tasks import background_tasks
 from warmloop.telemetry.logs import get_logger

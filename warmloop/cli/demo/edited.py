@@ -9,7 +9,7 @@ from anthropic import AsyncAnthropic
 
 from warmloop.conversation.encoding import Json, to_text
 from warmloop.conversation.entries import Prefix
-from warmloop.runtime.builtin import SEARCH_TOOLS
+from warmloop.tools.builtin import SEARCH_TOOLS
 from warmloop.tools.catalog import Catalog
 from warmloop.tools.search import worth_showing
 

@@ -20,10 +20,10 @@ from warmloop.conversation.events import CallStarted, Event, ToolsFound
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.usage import Usage
 from warmloop.runtime.agent import Agent
-from warmloop.runtime.builtin import SEARCH_TOOLS
 from warmloop.telemetry.legible import dollars
 from warmloop.telemetry.report.page import NEEDS_EXTRA, has_extra, write_report
 from warmloop.testing import Emulator, Request
+from warmloop.tools.builtin import SEARCH_TOOLS
 
 _EMULATED = "The model is scripted and the tokens are emulated, by the API's cache rules."
 _LIVE_COST_LIMIT = 0.50

@@ -14,7 +14,8 @@ from warmloop.policies.cache.ttl import LIFETIMES, REFRESH_AHEAD, allows_refresh
 from warmloop.policies.delivery import Feature
 from warmloop.policies.models import TYPICAL_PRICES
 from warmloop.runtime.cache.shared_prefix import one_writer, shared_prefix
-from warmloop.runtime.request import next_request, send_unstreamed
+from warmloop.runtime.request.building import next_request
+from warmloop.runtime.request.sending import send_unstreamed
 from warmloop.runtime.run import Run
 from warmloop.runtime.spending import OverBudgetError
 from warmloop.runtime.tasks import background_tasks

@@ -21,11 +21,11 @@ from warmloop.conversation.events import CallFinished, CallStarted
 from warmloop.conversation.result import ToolCall
 from warmloop.conversation.state import Call
 from warmloop.policies.permissions import Permissions
-from warmloop.runtime.builtin import RESERVED_NAMES
 from warmloop.runtime.calls.invocation import Outcome, failed, run_tool
 from warmloop.runtime.calls.results import failure
 from warmloop.runtime.client_tools import with_result
 from warmloop.runtime.run import Run
+from warmloop.tools.builtin import RESERVED_NAMES
 from warmloop.tools.schema.wire import InvalidArgumentsError
 from warmloop.tools.tool import Tool
 

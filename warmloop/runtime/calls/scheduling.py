@@ -12,7 +12,6 @@ from warmloop.conversation.entries import Answer
 from warmloop.conversation.result import ToolCall
 from warmloop.conversation.state import Call
 from warmloop.policies.progress import with_repetition_noted
-from warmloop.runtime import builtin
 from warmloop.runtime.api.stream import CUT_OFF
 from warmloop.runtime.calls import gate, results
 from warmloop.runtime.calls.gate import Cleared, Waiting
@@ -24,7 +23,7 @@ from warmloop.runtime.calls.search import search
 from warmloop.runtime.context.discovery import introductions, unseen
 from warmloop.runtime.run import Run
 from warmloop.runtime.tasks import task_group
-from warmloop.tools import lookup
+from warmloop.tools import builtin, lookup
 from warmloop.tools.schema.wire import InvalidArgumentsError, WireTool
 from warmloop.tools.threads import in_own_thread
 from warmloop.tools.tool import Tool, ToolError

@@ -9,11 +9,10 @@ from warmloop.conversation.entries import Delivery, Prefix, RewriteReason, StepD
 from warmloop.conversation.errors import ModelError
 from warmloop.conversation.state import State
 from warmloop.policies.delivery import SERVER_DELIVERIES, Feature, Losses, is_small, possible
-from warmloop.runtime import builtin
 from warmloop.runtime.run import Run
 from warmloop.runtime.session import Session
 from warmloop.runtime.settings import Settings
-from warmloop.tools import lookup
+from warmloop.tools import builtin, lookup
 from warmloop.tools.schema.strict import mark_strict
 from warmloop.tools.tool import Tool
 

@@ -5,10 +5,10 @@ from warmloop.conversation.encoding import estimate_tokens
 from warmloop.conversation.entries import Discovery, Preload
 from warmloop.conversation.state import State
 from warmloop.policies.compaction import Compaction, within_budget
-from warmloop.runtime import builtin
 from warmloop.runtime.context.discovery import available, introductions, unseen
 from warmloop.runtime.context.prefix import resident_tools
 from warmloop.runtime.run import Run
+from warmloop.tools import builtin
 
 
 async def load_missing(run: Run) -> None:

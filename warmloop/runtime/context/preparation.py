@@ -10,7 +10,7 @@ from warmloop.runtime.context.prediction import load_predicted
 from warmloop.runtime.context.prefix import update_prefix
 from warmloop.runtime.context.preloading import load_missing
 from warmloop.runtime.context.server_catalog import ServerCatalog, server_catalog_for
-from warmloop.runtime.request import Request, next_request
+from warmloop.runtime.request.building import Request, next_request
 from warmloop.runtime.run import Run
 
 

@@ -14,7 +14,8 @@ from warmloop.policies.cache.ttl import request_history
 from warmloop.policies.compaction import SUMMARY_TOKENS, Compaction, quotes, starts_round
 from warmloop.policies.fallback.rejections import is_too_long
 from warmloop.runtime.api.errors import RequestError
-from warmloop.runtime.request import Request, next_request, one_off_request, own_betas, send
+from warmloop.runtime.request.building import Request, next_request, one_off_request, own_betas
+from warmloop.runtime.request.sending import send
 from warmloop.runtime.run import Run
 from warmloop.runtime.spending import OverBudgetError
 from warmloop.telemetry import spans

@@ -28,7 +28,7 @@ from warmloop.runtime.recovery.rejections import (
     surely_pointed_at,
 )
 from warmloop.runtime.recovery.trial import Trial
-from warmloop.runtime.request import next_request
+from warmloop.runtime.request.building import next_request
 from warmloop.runtime.run import Run
 
 _MOST_REPEATS = 2

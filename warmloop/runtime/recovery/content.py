@@ -24,7 +24,7 @@ from warmloop.runtime.context.compaction import compact_now
 from warmloop.runtime.context.prefix import rebuilt_prefix
 from warmloop.runtime.recovery import detection
 from warmloop.runtime.recovery.experiments import Experiments
-from warmloop.runtime.request import Request
+from warmloop.runtime.request.building import Request
 from warmloop.runtime.run import Run
 
 Changes: TypeAlias = list[Entry]

@@ -17,7 +17,7 @@ from warmloop.runtime.api.knowledge import REMEMBER_SECONDS, Finding, Knowledge
 from warmloop.runtime.context.prefix import may_step_down
 from warmloop.runtime.context.server_catalog import ServerCatalog
 from warmloop.runtime.recovery import probing
-from warmloop.runtime.request import Request
+from warmloop.runtime.request.building import Request
 from warmloop.runtime.run import Run
 
 _INCONCLUSIVE_SECONDS = 30.0

@@ -13,7 +13,8 @@ from warmloop.policies.fallback.probes import filler
 from warmloop.policies.fallback.rejections import may_be_about_content
 from warmloop.policies.retry import Failure
 from warmloop.runtime.api.errors import RequestError
-from warmloop.runtime.request import Request, betas, conversation_headers, headers, request_fields, send, send_once
+from warmloop.runtime.request.building import Request, betas, conversation_headers, headers, request_fields
+from warmloop.runtime.request.sending import send, send_once
 from warmloop.runtime.run import Run
 from warmloop.telemetry import spans
 

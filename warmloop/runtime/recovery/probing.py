@@ -18,7 +18,8 @@ from warmloop.policies.retry import Failure
 from warmloop.runtime.api.endpoint import Endpoint
 from warmloop.runtime.api.errors import RequestError
 from warmloop.runtime.api.knowledge import Finding
-from warmloop.runtime.request import Request, Response, one_off_request, send_once, send_unstreamed
+from warmloop.runtime.request.building import Request, one_off_request
+from warmloop.runtime.request.sending import Response, send_once, send_unstreamed
 from warmloop.runtime.run import Run
 from warmloop.runtime.spending import OverBudgetError
 from warmloop.telemetry import spans

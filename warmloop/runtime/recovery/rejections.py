@@ -16,7 +16,7 @@ from warmloop.policies.retry import Failure
 from warmloop.runtime.context.prefix import may_step_down
 from warmloop.runtime.context.preparation import Prepared
 from warmloop.runtime.recovery import detection
-from warmloop.runtime.request import Request, asks_for_diagnostics, betas
+from warmloop.runtime.request.building import Request, asks_for_diagnostics, betas
 from warmloop.runtime.run import Run
 from warmloop.runtime.session import Session
 

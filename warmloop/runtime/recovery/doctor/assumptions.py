@@ -4,8 +4,8 @@ from warmloop.conversation.blocks import THINKING, text_block
 from warmloop.conversation.encoding import Json
 from warmloop.policies.delivery import Feature
 from warmloop.policies.fallback.probes import GREETING, call, control, search, tool
-from warmloop.runtime.builtin import PLACEHOLDER
 from warmloop.runtime.recovery.doctor.examiner import Examiner, Question, RejectedError, UndecidedError, Verdict, marked
+from warmloop.tools.builtin import PLACEHOLDER
 
 _PUZZLE = "Think it through: how many primes lie between 100 and 150? Answer with the number, and call no tool."
 _RESULT = [text_block("Nothing.")]

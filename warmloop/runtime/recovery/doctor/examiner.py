@@ -17,7 +17,8 @@ from warmloop.policies.models import SAFE_MINIMUM
 from warmloop.policies.retry import Failure
 from warmloop.runtime.api.endpoint import AFFINITY_HEADER
 from warmloop.runtime.recovery import probing
-from warmloop.runtime.request import Response, one_off_request
+from warmloop.runtime.request.building import one_off_request
+from warmloop.runtime.request.sending import Response
 from warmloop.runtime.run import Run
 
 Verdict: TypeAlias = tuple[bool | None, str]
