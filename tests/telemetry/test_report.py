@@ -8,6 +8,7 @@ from warmloop import Conversation, FileStore, Prices
 from warmloop.cli import main
 from warmloop.conversation.entries import Answer, Prefix, Prompt, Reply, Summary
 from warmloop.runtime.api import knowledge
+from warmloop.telemetry.legible import dollars
 from warmloop.telemetry.report import write_report
 from warmloop.telemetry.report.estimate import with_everything_loaded
 from warmloop.telemetry.report.ledger import read_ledger
@@ -34,6 +35,19 @@ async def test_the_estimate_is_close_to_really_loading_everything(api, shop, del
 
     searched, everything = await converse(delivery), await converse("eager")
     assert with_everything_loaded(read_ledger(searched).requests).cost == pytest.approx(everything.cost, rel=0.03)
+
+
+@pytest.mark.parametrize("is_saved_too", [True, False])
+async def test_a_run_inside_a_call_counts_once(api, shop, tmp_path, capsys, is_saved_too):
+    async def delegate(arguments):
+        await shop().run("Inner", store=FileStore(tmp_path / "inner.json") if is_saved_too else None)
+
+    api.script = lambda turn: Say("Done. " * 2000) if turn.prompt == "Inner" or turn.results else Use("delegate", {})
+    outer = shop(tools=[shop_tool("delegate", handler=delegate, pinned=True)])
+    await outer.run("Outer", store=FileStore(tmp_path / "outer.json"))
+
+    assert main(["report", str(tmp_path)]) == 0
+    assert f"Requests: {len(api.requests)}   Cost: {dollars(api.cost)}\n" in capsys.readouterr().out
 
 
 async def test_one_file_becomes_a_page(api, shop, tmp_path, monkeypatch, capsys):

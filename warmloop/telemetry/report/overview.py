@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from warmloop.conversation.log import Conversation
-from warmloop.conversation.usage import CacheDiagnosis, add_known
+from warmloop.conversation.usage import Bill, CacheDiagnosis, Total
 from warmloop.policies.cache.first_requests import REMEMBERED, FirstRequest, reclassify
 from warmloop.telemetry.report.ledger import Ledger, Misses, misses_by_cause, priced_as, read_ledger
 
@@ -14,8 +14,6 @@ _WORTH_PINNING = 0.5
 @dataclass(slots=True)
 class Overview:
     conversations: int = 0
-    requests: int = 0
-    cost: float | None = 0.0
     found_nothing: Counter[str] = field(default_factory=Counter)
     """By the line of a query."""
     led_to_no_call: Counter[tuple[str, str]] = field(default_factory=Counter)
@@ -24,17 +22,27 @@ class Overview:
     preloaded_and_used: Counter[str] = field(default_factory=Counter)
     sizes: dict[str, int] = field(default_factory=dict)
 
+    _total: Total = field(default_factory=Total)
+    _own_bills: Counter[int] = field(default_factory=Counter)
+    """By hash."""
+    _nested_bills: set[Bill] = field(default_factory=set)
     _diagnoses: list[CacheDiagnosis] = field(default_factory=list)
     _first_requests: list[FirstRequest] = field(default_factory=list)
     _found_and_called: Counter[str] = field(default_factory=Counter)
     _pinned: Counter[str] = field(default_factory=Counter)
     _called: set[str] = field(default_factory=set)
 
+    @property
+    def requests(self) -> int:
+        return self._own_bills.total() + len(self._only_nested())
+
+    @property
+    def cost(self) -> float | None:
+        return Total.of([self._total, *self._only_nested()]).cost
+
     def add(self, conversation: Conversation) -> None:
         ledger = read_ledger(conversation)
         self.conversations += 1
-        self.requests += len(ledger.requests)
-        self.cost = add_known(self.cost, conversation.cost)
         self.sizes |= ledger.sizes
         self._called.update(ledger.called)
         self._add_requests(conversation.id, ledger)
@@ -55,7 +63,18 @@ class Overview:
         first = next((each for each in ledger.requests if each.kind == "turn"), None)
         if first and first.prefix:
             self._first_requests.append(FirstRequest(conversation_id, first.prefix, first.bill))
-        self._diagnoses += (each.bill.cache for each in ledger.requests if each is not first and each.bill.cache.cause)
+        for each in ledger.requests:
+            if each.kind == "nested":
+                self._nested_bills.add(each.bill)
+                continue
+            self._total += each.bill
+            self._own_bills[hash(each.bill)] += 1
+            if each is not first and each.bill.cache.cause:
+                self._diagnoses.append(each.bill.cache)
+
+    def _only_nested(self) -> list[Bill]:
+        """A run inside a call is billed in each enclosing log, and in its own, which may be here too."""
+        return [bill for bill in self._nested_bills if hash(bill) not in self._own_bills]
 
     def misses(self) -> list[Misses]:
         """First requests are compared again, since conversations in different processes couldn't see each other."""
@@ -64,7 +83,7 @@ class Overview:
             reclassify(each, first_requests[max(index - REMEMBERED, 0) : index], priced_as(each.bill))
             for index, each in enumerate(first_requests)
         ]
-        return misses_by_cause([*firsts, *self._diagnoses])
+        return misses_by_cause([*firsts, *self._diagnoses, *(bill.cache for bill in self._only_nested())])
 
     def worth_pinning(self) -> list[tuple[str, int]]:
         """Tools that at least half of the conversations had to search for and then called, with how many did."""
