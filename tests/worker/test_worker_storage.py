@@ -60,6 +60,19 @@ async def test_the_runs_in_a_stored_sample_go_on(version, served, tmp_path, shop
     assert layout(tmp_path / "warmloop.db") == layout(tmp_path / "new.db"), "a changed schema needs a new version"
 
 
+async def test_either_database_is_migrated_from_schema_1(served, shop, database):
+    async with served() as client:
+        waiting = await client.ending(await client.say("old", "wire"))
+    query(database, "DROP TABLE warmloop_steers")
+    query(database, "UPDATE warmloop_version SET version = 1")
+
+    async with served() as client:
+        await client.decide(waiting, True)
+        assert (await client.ending(waiting["id"]))["text"] == "wire done"
+    assert query(database, "SELECT version FROM warmloop_version") == [(schema.VERSION,)]
+    assert query(database, "SELECT * FROM warmloop_steers") == []
+
+
 async def test_a_write_whose_answer_was_lost_is_made_once_and_a_fault_strands_no_run(
     served, shop, monkeypatch, database
 ):
