@@ -210,6 +210,7 @@ def test_chats_are_saved_in_private_and_can_be_resumed_and_undone(api, terminal,
 
     api.script, api.expect = model, {"rewrites": None}
     assert sit([], "/undo", "one", "wrong", "/undo", "two") == ["one", "two"]
+    assert FileStore(next((tmp_path / "data").rglob("*.jsonl"))).load().cost == pytest.approx(api.cost)
     assert sit(["--continue", "--no-save"], "secret") == ["one", "two", "secret"]
     assert sit(["--resume"], "9", "1", "three") == ["one", "two", "three"]
     [file] = (tmp_path / "data").rglob("*.jsonl")

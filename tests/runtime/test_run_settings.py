@@ -31,9 +31,11 @@ async def test_limits_hold_for_one_run_and_are_checked(api, make_agent, shop):
     assert (await agent.run("Go", max_cost=1e-9)).status == "max_cost"
     assert (await agent.run("Two", max_seconds=1e-9)).status == "max_seconds"
     assert (await agent.run("Three")).status == "completed"
-    for bad in ({"max_turns": 0}, {"max_cost": float("nan")}, {"model": 5}):
+    for bad in ({"max_turns": 0}, {"max_cost": float("nan")}, {"model": 5}, {"metadata": {"a": object()}}):
         with pytest.raises(ConfigError, match=next(iter(bad))):
             await agent.run("Go", **bad)
+    with pytest.raises(ConfigError, match="fallback_model whose prices"):
+        make_agent(max_cost=1, fallback_model="an-alias")
 
 
 async def test_the_fallback_takes_over_and_hands_back_only_after_a_pause(api, make_agent, events_of, turns):

@@ -6,7 +6,7 @@ import sys
 import anyio
 import pytest
 
-from warmloop import CallContext, Conversation, ConversationError, ModelError, events, tool
+from warmloop import CallContext, Compaction, Conversation, ConversationError, ModelError, events, tool
 from warmloop.conversation.events import ArgumentsDelta
 from warmloop.runtime.request.arguments import RealNames
 from warmloop.testing import Call, Fail, Reply, Say, Use
@@ -146,3 +146,40 @@ async def test_the_prompt_of_a_steered_run_that_failed_is_seen_once_when_it_is_s
             [_ async for _ in stream]
     await agent.run("Go", stream.conversation)
     assert texts(api.requests[-1].body["messages"]) == ["Go", "Mind this"]
+
+
+async def test_steers_outlast_the_rejected_prompt_of_their_run(api, make_agent):
+    def model(turn):
+        if "Bad" not in json.dumps(turn.body["messages"]):
+            return Say("Done")
+        while waiting:
+            anyio.from_thread.run(stream.steer, waiting.pop(0), token=token)
+        return Fail(400)
+
+    waiting, token = ["First", "Second"], anyio.lowlevel.current_token()
+    api.script, api.expect, agent = model, {"rewrites": None}, make_agent()
+    with pytest.raises(ModelError):
+        async with agent.stream("Bad") as stream:
+            _ = [event async for event in stream]
+    await agent.run("Good", stream.conversation)
+    assert texts(api.requests[-1].body["messages"])[-3:] == ["First", "Second", "Good"]
+
+
+@pytest.mark.parametrize("server", [False, True])
+async def test_a_compaction_keeps_the_task_and_its_steer(api, make_agent, shop, server):
+    async def big(arguments):
+        if not (rounds.append(1) or rounds[1:]):
+            await stream.steer("Be brief")
+        return f"page {len(rounds)} " * 4_000
+
+    rounds, task = [], "Migrate " + "the accounts " * 1_500
+    api.script, api.expect = (
+        lambda turn: Say("Done") if rounds[7:] else Call("big", {"id": len(rounds)}),
+        {"rewrites": None},
+    )
+    compaction = Compaction(trigger_tokens=50_000, server=server, clear=False)
+    async with make_agent(tools=shop.plus("big", big, pinned=True), compaction=compaction).stream(task) as stream:
+        _ = [event async for event in stream]
+    assert stream.conversation.state.is_shortened
+    said = [text for text in texts(api.requests[-1].body["messages"]) if text in (task, "Be brief")]
+    assert said[server:] == [task, "Be brief"]  # the API ignores what comes before its own summary

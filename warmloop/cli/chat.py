@@ -24,7 +24,7 @@ from warmloop.cli.terminal import clean, one_line, say, say_error
 from warmloop.conversation.blocks import text_of
 from warmloop.conversation.errors import ConfigError, WarmloopError
 from warmloop.conversation.log import Conversation
-from warmloop.conversation.usage import Total
+from warmloop.conversation.undo import without_last_prompt
 from warmloop.runtime.agent import Agent, RunOptions
 from warmloop.runtime.store import FileStore
 from warmloop.tools.cache import cache_dir
@@ -64,7 +64,6 @@ async def talk(flags: AgentFlags, file: Path | None, *, latest: bool, pick: bool
 class _Chat:
     def __init__(self, agent: Agent[Any], conversation: Conversation, store: FileStore | None) -> None:
         self.agent, self.conversation, self._store = agent, conversation, store
-        self._undone = Total()
         """What was spent before the last `/undo`."""
         self.commands: dict[str, Callable[[str], Awaitable[None]]] = {
             "/context": self._context,
@@ -140,17 +139,16 @@ class _Chat:
             print("Nothing was compacted.")
 
     async def _cost(self, _: str) -> None:
-        total = self._undone + self.conversation
-        print(f"Tokens so far: {spending(total.usage, total.cost)}")
+        print(f"Tokens so far: {spending(self.conversation.usage, self.conversation.cost)}")
 
     async def _undo(self, _: str) -> None:
         if not self.conversation.state.prompt:
             print("There is nothing to undo.")
             return
-        fork = self.conversation.fork(before=-1)
+        fork = without_last_prompt(self.conversation)
         if self._store:
             await self._store.replace(fork)
-        self._undone, self.conversation = self._undone + self.conversation, fork
+        self.conversation = fork
         print("Took back your last message and its answer. What tools did stays done.")
 
     async def _save(self, name: str) -> None:

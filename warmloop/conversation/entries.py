@@ -349,7 +349,7 @@ class Interruption:
 class SideRequest:
     """A request that was paid for, but whose reply is no part of the conversation."""
 
-    kind: Literal["probe", "refresh", "summary", "discarded", "nested"]
+    kind: Literal["probe", "refresh", "summary", "discarded", "nested", "undone"]
     bill: Bill
     text: str = ""
     """What the user had read of a reply that was stopped. It joins the context if they go on to something else."""
@@ -363,6 +363,8 @@ class Fork:
     """The id of its first ancestor."""
     keeps_steers: bool = True
     """False where it stops before a prompt: a message that is still waiting there is that prompt, or a later one."""
+    replaces_parent: bool = False
+    """Whether the parent is gone, so that its bills count here."""
 
 
 Entry: TypeAlias = (

@@ -121,8 +121,8 @@ class State(Memoizing):
     rewrites: list[Rewrite] = field(default_factory=list)
     stale: int = 0
     """How many items of the context date from before the last rewrite."""
-    prompt: Item | None = None
-    """The user's current request."""
+    prompts: list[Item] = field(default_factory=list)
+    """The user's current request, and the messages that have steered it. A compaction keeps them all."""
     terms: Terms = field(default_factory=Terms)
     replies: int = 0
     """Since the last prompt."""
@@ -162,6 +162,11 @@ class State(Memoizing):
     @property
     def ttl(self) -> Ttl | None:
         return self.options.ttl if self.options else None
+
+    @property
+    def prompt(self) -> Item | None:
+        """The latest of those."""
+        return self.prompts[-1] if self.prompts else None
 
     @property
     def pending(self) -> list[Call]:
@@ -266,19 +271,22 @@ class State(Memoizing):
         elif isinstance(entry, Reply) or (isinstance(entry, Withdrawal) and entry.reason == "replaced"):
             self._stopped = None
         if isinstance(entry, Fork):
-            self.total, self.root = Total(), entry.root
-            self.steers = self.steers if entry.keeps_steers else []
-        if isinstance(entry, Fork) or (self.prefix is None and isinstance(entry, Reply | Answer)):
+            self.root, self.steers = entry.root, self.steers if entry.keeps_steers else []
+            if not entry.replaces_parent:
+                self.total, self.inherited = Total(), position + 1
+        if self.prefix is None and isinstance(entry, Reply | Answer):
             self.inherited = position + 1
 
     def _take_prompt(self, position: int, prompt: Prompt) -> None:
         if prompt.steers:
             del self.steers[:1]
+            if self.interruption and self.interruption.cause == "rejected":
+                self.interruption = None  # or this would be taken for the input that was rejected
         else:
             self.terms, self.interruption, self.replies, self.cut_off_calls = prompt.terms, None, 0, 0
         if not (prompt.repeats and self.prompt):
-            self.prompt = Item(position, prompt)
-            self._queue_input(self.prompt)
+            self.prompts = [*(self.prompts if prompt.steers else ()), Item(position, prompt)]
+            self._queue_input(self.prompts[-1])
 
     def _queue_input(self, item: Item) -> None:
         if isinstance(item.entry, Preload):
@@ -315,7 +323,7 @@ class State(Memoizing):
         self._load(reply)
         if reply.is_compaction:
             # The API ignores all before its block, but the first message still has to be the user's.
-            self.context = [*filter(None, [self.prompt]), self.context[-1]]
+            self.context = [*self.prompts[:1], self.context[-1]]
             self.is_shortened = True
             if is_turn_lost:
                 self._server_calls.clear()
@@ -346,7 +354,7 @@ class State(Memoizing):
     def _resume_after_compaction(self, position: int) -> None:
         """The API paused after its summary, so the user's request can follow it word for word."""
         compacted = self.stale == len(self.context)
-        self._queued.append(self.prompt if compacted and self.prompt else Item(position, CLOSE_TURN))
+        self._queued += self.prompts if compacted and self.prompts else [Item(position, CLOSE_TURN)]
 
     def _advance_call(self, position: int, entry: ApprovalRequest | Decision | Start | Answer) -> None:
         if isinstance(entry, Start):
@@ -435,9 +443,10 @@ class State(Memoizing):
 
     def _set_context(self, edited: list[Item]) -> None:
         self.context = edited
-        if prompt := self.prompt:
-            same = (item for item in edited if item.position == prompt.position and isinstance(item.entry, Prompt))
-            self.prompt = next(same, prompt)
+        if last := self.prompt:
+            left = {item.position: item for item in (*edited, *self._queued) if isinstance(item.entry, Prompt)}
+            earlier = (left[item.position] for item in self.prompts[:-1] if item.position in left)
+            self.prompts = [*earlier, left.get(last.position, last)]
 
     def _tool_names(self) -> set[str]:
         return {*self.known, *(tool.get("name", "") for tool in (self.prefix.tools if self.prefix else ()))}
@@ -453,9 +462,8 @@ class State(Memoizing):
     def _kept_from(self, position: int | None) -> list[Item]:
         positions = [item.position for item in self.context]
         kept = [] if position is None else self.context[positions.index(position) :]
-        if self.prompt and self.prompt.position not in (item.position for item in kept):
-            return [self.prompt, *kept]
-        return kept
+        staying = {item.position for item in kept}
+        return [*(item for item in self.prompts if item.position not in staying), *kept]
 
     def _rewritten(self, position: int, reason: Reason, prefix: Prefix | None = None) -> None:
         if self.prefix:  # the first prefix rewrites nothing

@@ -186,7 +186,7 @@ def quotes(state: State, index: int, budget: int) -> tuple[str, ...]:
 
     A request that was cancelled is left out, since nothing beside it would say so.
     """
-    kept = {item.position for item in (*state.context[index:], *filter(None, [state.prompt]))}
+    kept = {item.position for item in (*state.context[index:], *state.prompts)}
     records = state.archive.records.values()
     prompts = [each for each in records if each.kind == "prompt" and not (each.is_cancelled or each.position in kept)]
     texts = [(each.position, block["text"]) for each in prompts for block in each.blocks if block["type"] == "text"]

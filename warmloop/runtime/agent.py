@@ -320,7 +320,7 @@ def with_input(options: RunOptions[Any], given: Json) -> RunOptions[Any]:
     merged["approvals"] = {key: Content(**each) if isinstance(each, dict) else each for key, each in answers}
     merged["background"] = "\n".join(filter(None, [options.get("background"), given.get("background")]))
     if "client_tools" in given:
-        merged |= {"client_tools": given["client_tools"], "tags": given["tags"]}
+        merged |= {"client_tools": given["client_tools"], "tags": {**(options.get("tags") or {}), **given["tags"]}}
     return merged
 
 

@@ -15,7 +15,7 @@ from warmloop.conversation.result import ToolCall
 from warmloop.conversation.typecheck import check_fields
 from warmloop.policies.compaction import Compaction
 from warmloop.policies.limits import Limits
-from warmloop.policies.models import Prices
+from warmloop.policies.models import Prices, model_named
 from warmloop.policies.permissions import Permissions, read_rules
 from warmloop.runtime.api.endpoint import Client
 from warmloop.tools import lookup
@@ -128,6 +128,8 @@ class Settings(Memoizing, Generic[ContextT]):
         for name in ("max_tokens", "context_window"):
             if getattr(self, name) == math.inf:
                 raise ConfigError(f"{name} can't be infinite; leave it out for the default")
+        if self.max_cost is not None and self.fallback_model and not model_named(self.fallback_model).tiers:
+            raise ConfigError(f"max_cost needs a fallback_model whose prices are known, not {self.fallback_model!r}")
         for name in ("max_retries", "search_threshold"):
             if (value := getattr(self, name)) is not None and not value >= 0:
                 raise ConfigError(f"{name} can't be below zero, as {value} is")

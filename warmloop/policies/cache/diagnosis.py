@@ -141,7 +141,7 @@ def _previous(log: Sequence[Entry], purpose: Purpose) -> tuple[int, Bill | None]
         # A summary reads up to the last reply, and a reply that broke off had written beyond that.
         if isinstance(entry, Reply) or (
             isinstance(entry, SideRequest)
-            and entry.kind != "nested"
+            and entry.kind not in ("nested", "undone")
             and entry.bill.cache.kept_tokens
             and (purpose, entry.kind) != ("summary", "discarded")
         ):

@@ -75,8 +75,10 @@ async def _perform_together(run: Run, admitted: list[tuple[_Job, _Verdict]]) -> 
 
 
 def abandon_calls(run: Run) -> None:
-    """Answer the pending calls without running them."""
+    """Answer the pending calls without running them. A result that a client has given is still to pass the gate."""
     for logged in run.state.pending:
+        if logged.decision and logged.decision.result is not None:
+            continue
         name, arguments = _unwrap(logged.block)
         call = ToolCall(logged.id, found.tool if (found := run.state.known.get(name)) else name, arguments)
         is_denied = logged.request and not (logged.decision and logged.decision.approved)

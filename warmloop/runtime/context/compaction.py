@@ -134,7 +134,7 @@ def _history_tokens(state: State, index: int) -> int:
     """The tokens before a cut, but for the current request and what the runtime will write again afterwards."""
     older = zip(state.context[:index], item_sizes(state), strict=False)
     return sum(
-        size for item, size in older if item is not state.prompt and isinstance(item.entry, Prompt | Reply | Round)
+        size for item, size in older if item not in state.prompts and isinstance(item.entry, Prompt | Reply | Round)
     )
 
 

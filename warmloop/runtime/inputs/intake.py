@@ -18,13 +18,15 @@ _CANCELLED = Note("[The user cancelled the request above. Do no more of it, unle
 
 
 def take_input(run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str | Content]) -> None:
-    if prompt and approvals:
+    if prompt and not all(isinstance(each, Content) for each in approvals.values()):
         raise ConversationError("give a prompt or approvals, not both: a new prompt refuses the waiting calls")
     if not (prompt or run.output) and run.terms.output_schema:
         run.output = Output(JsonSchema(run.terms.output_schema))
     name, schema = (run.output.name, run.output.given_schema) if run.output else (None, None)
     terms = replace(run.terms, only_tools=run.permissions.only, output=name, output_schema=schema)
     if prompt:
+        for decision in _decisions(run, approvals, run.state.terms):
+            run.record(decision)
         _take_prompt(run, replace(prompt, terms=terms))
     else:
         _resume(run, terms, approvals)
@@ -33,9 +35,9 @@ def take_input(run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | s
 def take_steers(run: Run) -> None:
     """Give the model what the user has said during the run, in the place of the calls that haven't started."""
     abandon_calls(run)
-    for steer in run.state.steers.copy():
-        if withdrawal := input_to_withdraw(run.state, is_replaced=False):
-            run.record(withdrawal)
+    if steers := run.state.steers.copy():
+        _make_way(run, is_replaced=False)
+    for steer in steers:
         run.record(Prompt(steer.content, steers=True))
 
 
@@ -50,13 +52,20 @@ def _take_prompt(run: Run, prompt: Prompt) -> None:
         run.record(replace(prompt, repeats=True))
         return
     abandon_calls(run)
-    if state.awaits_server and state.interruption:
-        run.record(Repair("the user spoke first", abandons_turn=True))  # or it would go on, deaf to the prompt
-    if withdrawal := input_to_withdraw(state, is_replaced=is_same):
-        run.record(withdrawal)
-    elif state.interruption and state.interruption.cause == "cancelled" and not is_same:
+    _make_way(run, is_replaced=is_same)
+    if state.interruption and state.interruption.cause == "cancelled" and not is_same:
         run.record(_CANCELLED)
     run.record(prompt)
+
+
+def _make_way(run: Run, *, is_replaced: bool) -> None:
+    state = run.state
+    if state.calls:
+        return  # a client's results come first
+    if state.awaits_server and state.interruption:
+        run.record(Repair("the user spoke first", abandons_turn=True))  # or it would go on, deaf to the user
+    if withdrawal := input_to_withdraw(state, is_replaced=is_replaced):
+        run.record(withdrawal)
 
 
 def _prompts_of_last_run(run: Run) -> Iterator[Prompt]:
@@ -77,21 +86,24 @@ def _resume(run: Run, given: Terms, approvals: Mapping[str, bool | str | Content
     state = run.state
     if state.prompt is None:
         raise ConversationError("the conversation is empty, so the run needs a prompt")
-    if unknown := approvals.keys() - {call.id for call in run.conversation.pending}:
-        raise ConversationError(f"no call awaits approval under the id {min(unknown)!r}")
+    decisions = _decisions(run, approvals, given)
     if state.terms.output and not given.output:
         if not (state.needs_reply or state.pending) and state.reply and state.reply.blocks:
             return  # it has been answered
         raise ConversationError(f"this run owes an answer of the type {state.terms.output}, so give it `output` again")
     terms = replace(given, only_tools=state.terms.only_tools) if given.only_tools is None else given
     run.permissions = run.settings.narrowed(terms.only_tools)
-    decisions = [
-        _decision(call, approvals[call.id], terms) for call in run.conversation.pending if call.id in approvals
-    ]
     if terms != state.terms or state.interruption:
         run.record(Resume(terms))
     for decision in decisions:
         run.record(decision)
+
+
+def _decisions(run: Run, approvals: Mapping[str, bool | str | Content], terms: Terms) -> list[Decision]:
+    waiting = {call.id: call for call in run.conversation.pending}
+    if unknown := approvals.keys() - waiting.keys():
+        raise ConversationError(f"no call awaits approval under the id {min(unknown)!r}")
+    return [_decision(call, approvals[key], terms) for key, call in waiting.items() if key in approvals]
 
 
 def _decision(call: ToolCall, verdict: bool | str | Content, terms: Terms) -> Decision:

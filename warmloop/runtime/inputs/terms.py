@@ -6,6 +6,7 @@ from typing import Any
 
 from warmloop.conversation.encoding import plain_copy
 from warmloop.conversation.entries import Resume, StepDown, Terms
+from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.log import Conversation
 from warmloop.policies.cache.ttl import LIFETIMES, request_history
 from warmloop.policies.retry import Failure
@@ -18,10 +19,17 @@ def chosen_terms(conversation: Conversation, options: Mapping[str, Any], now: fl
     terms = conversation.state.terms
     if is_new:
         terms = Terms(overloaded=terms.overloaded if terms.overloaded and _is_in_use(conversation, now) else None)
-    given = {name: plain_copy(value) for name in RUN_SETTINGS if (value := options.get(name)) is not None}
+    given = {name: _stored(name, value) for name in RUN_SETTINGS if (value := options.get(name)) is not None}
     if (tools := options.get("client_tools")) is not None:
-        given["client_tools"] = tuple(plain_copy(list(tools)))
+        given["client_tools"] = tuple(_stored("client_tools", list(tools)))
     return replace(terms, **given) if given else terms
+
+
+def _stored(name: str, value: object) -> Any:
+    try:
+        return plain_copy(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{name} must be JSON: {error}") from None
 
 
 def _is_in_use(conversation: Conversation, now: float) -> bool:

@@ -37,9 +37,9 @@ def with_everything_loaded(requests: Sequence[Request]) -> Estimate | None:
     """`None` where a price or a count is unknown."""
     cost, fits, cached = 0.0, True, None
     for request in requests:
-        if request.kind == "nested":
-            cost += request.bill.cost or 0.0  # another agent's, which would have been the same
-        if request.kind in ("probe", "discarded", "nested") or request.bill.cost == 0:
+        if request.kind in ("nested", "undone"):
+            cost += request.bill.cost or 0.0  # its context isn't in this log, so it counts the same on both sides
+        if request.kind in ("probe", "discarded", "nested", "undone") or request.bill.cost == 0:
             continue
         bill, model = request.bill, priced_as(request.bill)
         cause, tools = bill.cache.cause, 0 if bill.cache.cause == "one_off" else bill.catalog_tokens
