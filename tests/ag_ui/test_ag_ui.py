@@ -5,6 +5,7 @@ import os
 import subprocess
 import uuid
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -192,3 +193,48 @@ async def test_the_official_client_streams_answers_approves_edits_and_reconnects
         (tmp_path / "go").touch()
     assert done.returncode == 0, done.stderr.decode()
     assert len(ran) == 1
+
+
+async def test_a_request_makes_one_run_however_and_whenever_it_is_repeated(served, api):
+    async with served() as browser:
+        asked = browser.body("one", "two")
+        async with anyio.create_task_group() as tasks:
+            for _ in range(3):
+                tasks.start_soon(partial(browser.run, **asked))
+        await browser.run("three")
+        said, sent = browser.said, len(api.requests)
+        await browser.run(**asked)
+        assert (browser.said, len(said), len(api.requests)) == (said, 4, sent)
+
+
+async def test_a_result_may_come_with_the_next_message(served, api):
+    async with served(after_call=lambda *_: "checked") as browser:
+        [picking] = (await browser.run("pick_colour"))["outcome"]["pendingToolCallIds"]
+        await browser.run(result(picking, "teal"), "next")
+        assert browser.said == ["pick_colour", "checked", "next", "Re: next"]
+
+
+async def test_a_lone_surrogate_in_a_result_breaks_no_stream(served):
+    async with served(after_call=lambda *_: "caf\udce9", approve=lambda *_: True) as browser:
+        await browser.run("pay")
+        assert browser.said == ["pay", "caf?", "Got caf?"]
+
+
+@pytest.mark.parametrize("served", ["worker"], indirect=True)
+async def test_a_new_message_keeps_what_came_by_the_workers_other_routes(served, api):
+    async with served() as browser:
+        root = browser.address.removesuffix("/ag-ui")
+        async with browser.stream("POST", browser.address, json=browser.body("wait")) as response:
+            async for line in response.aiter_lines():
+                if "Waiting" in line:
+                    break
+        [run] = (await browser.get(f"{root}/conversations/t")).json()["runs"]
+        await browser.post(f"{root}/runs/{run['id']}/steer", json={"content": "steered"})
+        await browser.post(f"{root}/conversations/t/messages", json={"content": "queued"})
+        await browser.run("wait", "next")
+    assert [each["content"] for each in browser.messages if each["role"] == "user"] == [
+        "wait",
+        "steered",
+        "queued",
+        "next",
+    ]

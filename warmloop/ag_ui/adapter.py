@@ -2,11 +2,10 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeAlias
 
 from ag_ui import core
-from ag_ui.encoder import EventEncoder
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -15,7 +14,7 @@ from starlette.responses import StreamingResponse
 from warmloop.ag_ui.messages import shown
 from warmloop.ag_ui.planning import Plan, plan_for
 from warmloop.ag_ui.translation import Events, Translator
-from warmloop.conversation.encoding import Json
+from warmloop.conversation.encoding import Json, to_bytes
 from warmloop.conversation.entries import Prompt
 from warmloop.conversation.errors import ConfigError, ConversationError
 from warmloop.conversation.history import messages_in
@@ -82,8 +81,9 @@ async def respond(request: core.RunAgentInput, thread: Thread, agent: Settings) 
     stored = await thread.load()
     if (plan := await _checked_plan(request, stored, agent)).content is not None:
         await thread.stop()
-        if stored.is_running:  # it may have logged more
-            plan = await _checked_plan(request, stored := await thread.load(), agent)
+        if stored.is_running:  # it may have logged more, which the client has not chosen to leave out
+            later = await _checked_plan(request, stored := await thread.load(), agent)
+            plan = later if plan.fork_before is not None else replace(later, fork_before=None)
     entries, news = stored.conversation.entries, None
     if plan.content is not None or plan.answers:
         conversation = stored.conversation
@@ -167,7 +167,7 @@ def _outcome(conversation: Conversation, status: str | None) -> core.RunFinished
     return core.RunFinishedSuccessOutcome(pending_tool_call_ids=[call.id for call in pending] or None)
 
 
-async def _encoded(events: AsyncIterator[core.BaseEvent | None]) -> AsyncIterator[str]:
-    encoder = EventEncoder()
+async def _encoded(events: AsyncIterator[core.BaseEvent | None]) -> AsyncIterator[bytes]:
+    """The protocol's own encoder fails on a lone surrogate."""
     async for event in events:
-        yield encoder.encode(event) if event else ": keep-alive\n\n"
+        yield b"data: %b\n\n" % to_bytes(event.model_dump(by_alias=True)) if event else b": keep-alive\n\n"

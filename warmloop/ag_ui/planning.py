@@ -4,7 +4,7 @@ A client sends its whole history, and only three things in it count: what the us
 one, and results of the client's own tools. Its version of anything else is never read.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ag_ui import core
 
@@ -29,17 +29,33 @@ class Plan:
 
 def plan_for(request: core.RunAgentInput, conversation: Conversation, *, is_running: bool) -> Plan:
     stored = [message for message in messages_in(conversation.entries) if message.prompt]
-    kept, new = _compare(request.messages, stored)
-    if new:
-        # Some clients send only the new message along with their decisions.
-        return _prompt(request, new, kept if kept < len(stored) and not request.resume else None)
-    if answers := {} if is_running else _answers(request, conversation):
-        return Plan(answers=answers)
     last = request.messages[-1] if request.messages else None
-    if isinstance(last, core.UserMessage) and kept and not request.resume and (prompt := stored[kept - 1].prompt):
-        is_reconnection = kept == len(stored) and (is_running or prompt.tags.get(RUN_TAG) == request.run_id)
-        return Plan() if is_reconnection else _prompt(request, [last], kept - 1)  # the user wants another answer
+    if (
+        isinstance(last, core.UserMessage)
+        and not request.resume
+        and any(_is_of(each, request, last) for each in stored)
+    ):
+        return Plan()
+    kept, new = _compare(request.messages, stored)
+    answers = {} if is_running else _answers(request, conversation)
+    if new:
+        # A client needn't have heard of an unread steer, and some send only the new message along with decisions.
+        if kept < len(stored) - len(conversation.state.steers) and not request.resume:
+            return _prompt(request, new, kept)
+        results = {key: each for key, each in answers.items() if isinstance(each, dict)}
+        return replace(_prompt(request, new, None), answers=dict(results))
+    if answers:
+        return Plan(answers=answers)
+    if isinstance(last, core.UserMessage) and kept and not request.resume and not (is_running and kept == len(stored)):
+        return _prompt(request, [last], kept - 1)  # the user wants another answer
     return Plan()
+
+
+def _is_of(stored: Message, request: core.RunAgentInput, last: core.UserMessage) -> bool:
+    """Whether this same request logged the prompt, which may have joined several messages."""
+    tags = stored.prompt.tags if stored.prompt else {}
+    is_tagged = (tags.get(RUN_TAG), tags.get(MESSAGE_TAG)) == (request.run_id, last.id)
+    return is_tagged and text_of(stored.content).endswith(words_of(last.content))
 
 
 def _compare(messages: list[core.Message], stored: list[Message]) -> tuple[int, list[core.UserMessage]]:

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from contextlib import aclosing
 
 import sqlalchemy as sa
+from ag_ui.core import RunAgentInput
 from starlette.requests import Request
 from starlette.responses import Response
 
 from warmloop.ag_ui.adapter import News, Stored, read_request, respond, through_prompt
 from warmloop.ag_ui.planning import Plan
+from warmloop.conversation.encoding import digest
 from warmloop.conversation.entries import Decision
 from warmloop.conversation.log import Conversation
 from warmloop.runtime.agent import Agent
@@ -19,7 +21,7 @@ from warmloop.tools.threads import in_thread
 from warmloop.worker import conversations as reading
 from warmloop.worker import origins
 from warmloop.worker.access import Principal, RefusalError
-from warmloop.worker.runs import Runs, Submission, unfinished_runs
+from warmloop.worker.runs import Runs, Submission, run_with_key, unfinished_runs
 from warmloop.worker.schema import Row, conversations
 from warmloop.worker.shapes import NAME
 from warmloop.worker.watch import Watch
@@ -29,12 +31,15 @@ async def serve(request: Request, caller: Principal, agent: Agent, runs: Runs, w
     given = await read_request(request)
     if not re.fullmatch(NAME, given.thread_id):
         raise RefusalError(422, f"threadId must match {NAME}")
-    return await respond(given, _Thread(runs, watch, caller, given.thread_id), agent)
+    return await respond(given, _Thread(runs, watch, caller, given), agent)
 
 
 class _Thread:
-    def __init__(self, runs: Runs, watch: Watch, caller: Principal, name: str) -> None:
-        self._runs, self._watch, self._database, self._caller, self._name = runs, watch, watch.database, caller, name
+    def __init__(self, runs: Runs, watch: Watch, caller: Principal, request: RunAgentInput) -> None:
+        self._runs, self._watch, self._database, self._caller = runs, watch, watch.database, caller
+        self._name, last = request.thread_id, [each.model_dump() for each in request.messages[-1:]]
+        self._key = f"ag-ui:{digest([self._name, request.run_id, last])}"
+        """So that copies of one request make one run."""
         self._unfinished: Sequence[Row] = ()
         self._log_id: str | None = None
         self._followed = "", 0
@@ -58,9 +63,13 @@ class _Thread:
         return reading.stored_log(connection, log_id) if log_id else None
 
     async def stop(self) -> None:
-        for run in reversed(self._unfinished):
+        """A message that waits here by another route keeps its place. One of AG-UI's is in the client's history."""
+        if any(run.idempotency_key == self._caller.scoped(self._key) and not run.has_begun for run in self._unfinished):
+            return
+        stopping = [run for run in self._unfinished if run.has_begun or run.is_tagged]
+        for run in reversed(stopping):
             await self._database.write(self._runs.cancel, self._caller, run.id)
-        for run in self._unfinished[:1]:
+        for run in stopping[:1]:
             async for _ in self._watch.pages(run.id, run.last_event):
                 pass
 
@@ -71,12 +80,16 @@ class _Thread:
             self._followed = run.id, run.last_event
         else:
             fork = None if plan.fork_before is None else await in_thread(conversation.entries_to_json, 0)
-            message = Submission(self._caller, self._name, plan.content, None, {}, plan.options)
+            message = Submission(
+                self._caller, self._name, plan.content, self._key, {}, {**plan.options, "approvals": plan.answers}
+            )
             self._followed = await self._database.write(self._submit, message, fork), 0
         self._runs.engine.wake()
 
     def _submit(self, connection: sa.Connection, message: Submission, fork: Sequence[str] | None) -> str:
         """The thread's id goes to a fork, and its parent stays under another."""
+        if earlier := run_with_key(connection, self._caller.scoped(self._key)):
+            return str(earlier.id)
         if fork is not None:
             parent = conversations.update().where(
                 conversations.c.id == self._log_id, conversations.c.name == self._name

@@ -63,7 +63,7 @@ class Runs:
         request = digest([message.conversation_name, message.content, *message.extras.items()])
         key = message.idempotency_key and message.principal.scoped(message.idempotency_key)
         conversation = _open_conversation(connection, message.principal, message.conversation_name)
-        if key and (earlier := connection.execute(_BY_KEY, {"key": key}).first()):
+        if key and (earlier := run_with_key(connection, key)):
             if earlier.request_digest != request:
                 raise RefusalError(409, "this Idempotency-Key was used for another message")
             return str(earlier.id)
@@ -161,10 +161,16 @@ class Runs:
         return None
 
 
+def run_with_key(connection: sa.Connection, key: str) -> Row | None:
+    return connection.execute(_BY_KEY, {"key": key}).first()
+
+
 def unfinished_runs(connection: sa.Connection, conversation: str) -> Sequence[Row]:
-    """Oldest first. `has_begun` says whether the log has a run's prompt."""
+    """Oldest first. `has_begun` says whether the log has a run's prompt, and `is_tagged` whether AG-UI sent it."""
     has_begun = sa.or_(runs.c.input.is_(None), ~runs.c.input.startswith('{"content":')).label("has_begun")
-    query = sa.select(*runs.c["id", "status", "last_event"], has_begun).where(_OF_CONVERSATION, _UNFINISHED)
+    is_tagged = runs.c.input.contains('"tags":{"ag_ui.', autoescape=True).label("is_tagged")
+    columns = runs.c["id", "status", "last_event", "idempotency_key"]
+    query = sa.select(*columns, has_begun, is_tagged).where(_OF_CONVERSATION, _UNFINISHED)
     return connection.execute(query.order_by(runs.c.position), {"of": conversation}).all()
 
 
