@@ -6,7 +6,8 @@ import sys
 import anyio
 import pytest
 
-from warmloop import CallContext, Compaction, Conversation, ConversationError, ModelError, events, tool
+from warmloop import CallContext, Compaction, Content, Conversation, ConversationError, ModelError, events, tool
+from warmloop.conversation.entries import Steer
 from warmloop.conversation.events import ArgumentsDelta
 from warmloop.runtime.request.arguments import RealNames
 from warmloop.testing import Call, Fail, Reply, Say, Use
@@ -183,3 +184,14 @@ async def test_a_compaction_keeps_the_task_and_its_steer(api, make_agent, shop, 
     assert stream.conversation.state.is_shortened
     said = [text for text in texts(api.requests[-1].body["messages"]) if text in (task, "Be brief")]
     assert said[server:] == [task, "Be brief"]  # the API ignores what comes before its own summary
+
+
+@pytest.mark.parametrize("prompt", [None, "Next"])
+async def test_a_steer_does_not_stop_a_clients_result(api, make_agent, prompt):
+    api.script, agent, tools = [Call("pick", {}), Say("Done")], make_agent(), [{"name": "pick"}]
+    paused = await agent.run("Go", client_tools=tools)
+    paused.conversation.append(Steer(({"type": "text", "text": "Hurry"},)))
+    approvals = {paused.pending[0].id: Content([{"type": "text", "text": "teal"}])}
+    await agent.run(prompt, paused.conversation, approvals=approvals, client_tools=tools)
+    result, *later = api.requests[-1].body["messages"][-1]["content"]
+    assert [block["text"] for block in (*result["content"], *later)] == ["teal", "Hurry", *filter(None, [prompt])]

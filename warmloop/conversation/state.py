@@ -77,6 +77,11 @@ class Call:
     answer: Answer | None = None
 
     @property
+    def has_client_result(self) -> bool:
+        """Whether a client has run it already, so that nothing the user says can stop it."""
+        return self.decision is not None and self.decision.result is not None
+
+    @property
     def id(self) -> str:
         return str(self.block["id"])
 

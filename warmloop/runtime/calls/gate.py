@@ -62,7 +62,7 @@ async def find_tool(run: Run, name: str) -> Tool | None:
 
 async def admit(run: Run, tool: Tool, call: ToolCall, logged: Call | None) -> Cleared | Waiting | Outcome:
     """Decide whether a call may run. `logged` holds any earlier decision on it."""
-    if run.state.is_steered:
+    if run.state.is_steered and not (logged and logged.has_client_result):
         return Waiting(call)
     try:
         call = replace(call, arguments=plain_copy(await _checked_arguments(run, tool, call)))

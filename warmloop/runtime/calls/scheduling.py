@@ -77,7 +77,7 @@ async def _perform_together(run: Run, admitted: list[tuple[_Job, _Verdict]]) -> 
 def abandon_calls(run: Run) -> None:
     """Answer the pending calls without running them. A result that a client has given is still to pass the gate."""
     for logged in run.state.pending:
-        if logged.decision and logged.decision.result is not None:
+        if logged.has_client_result:
             continue
         name, arguments = _unwrap(logged.block)
         call = ToolCall(logged.id, found.tool if (found := run.state.known.get(name)) else name, arguments)
@@ -148,7 +148,7 @@ async def _admit(run: Run, job: _Job, may_race: bool) -> _Verdict | Waiting:
 
 async def _perform(run: Run, job: _Job, verdict: _Verdict) -> bool:
     """Run a call if it may run, and log its answer. Returns whether it may still be running."""
-    if isinstance(verdict, Cleared) and run.state.is_steered:
+    if isinstance(verdict, Cleared) and run.state.is_steered and not job.logged.has_client_result:
         return False
     if isinstance(verdict, str):
         try:
