@@ -1,6 +1,7 @@
 """BM25 over texts that only grow in number. bm25s can't add to an index, so there is one for each few hundred texts."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -41,13 +42,20 @@ class Passages:
                 for segment, own in zip(self._segments, counts, strict=True)
             ]
         )
-        best: list[int] = np.argsort(scores, kind="stable")[::-1][:_CANDIDATES].tolist()  # the latest wins a tie
+        ranked: list[int] = np.argsort(scores, kind="stable")[::-1].tolist()  # the latest wins a tie
+        best = ranked[:_CANDIDATES]
         for number in best[:_RERANKED]:
             scores[number] += _closeness(terms(self.texts[number]), rarity)
         best.sort(key=lambda number: -scores[number])
-        literal = query.strip().strip('"').casefold()
-        exact = [number for number in best if literal and literal in self.texts[number].casefold()]
+        exact = self._holding(query.strip().strip('"').casefold(), [*best, *ranked[_CANDIDATES:]])
         return list(dict.fromkeys([*exact, *(number for number in best if scores[number] > 0)]))
+
+    def _holding(self, literal: str, numbers: list[int]) -> list[int]:
+        """Those of these texts that hold a literal, and first those in which it is no part of a longer word."""
+        escaped = re.escape(literal)
+        whole = re.compile(rf"{escaped}(?<!\w{escaped})(?!\w)")  # the literal leads, so that the scan is quick
+        found = [number for number in numbers if literal and literal in self.texts[number].casefold()]
+        return sorted(found, key=lambda number: not whole.search(self.texts[number].casefold()))
 
 
 def _index(texts: list[str]) -> BM25:
