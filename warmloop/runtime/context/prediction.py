@@ -17,8 +17,7 @@ async def load_predicted(run: Run) -> None:
     profile, state, catalog = run.settings.profile, run.state, run.session.catalog
     if not (profile and (prompt := _new_prompt(state)) and (chances := profile.tools_for_prompt(prompt))):
         return
-    if not all(map(catalog.get, chances)):
-        await run.session.connections.settled()
+    await run.session.connections.settled_for([tool for tool in chances if not catalog.get(tool)])
     chances = await in_thread(partial(with_matches, chances, prompt, catalog), abandon_on_cancel=True)
 
     tools = [tool for tool in available(run, list(chances)[: lookup.MOST_TOOLS]) if unseen(state, [tool])]

@@ -16,7 +16,7 @@ async def load_missing(run: Run) -> None:
     if state.mid_turn:
         return
     if state.evicted:
-        await session.connections.settled()
+        await session.connections.settled_for(state.evicted)
     elif run.tools_checked == _versions(run):
         return
     if preload := _preload(run):

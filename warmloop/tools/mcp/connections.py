@@ -1,6 +1,6 @@
 """Every server has a task of its own, so that one which is dead, slow or noisy holds up no other."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import anyio
 from anyio.abc import TaskStatus
@@ -59,6 +59,12 @@ class Connections:
     async def settled(self) -> None:
         """Wait briefly for the servers that have no tool list yet, or one past its time to live."""
         await _listed(self._upstreams, to_the_end=False)
+
+    async def settled_for(self, tool_ids: Collection[str]) -> None:
+        """As `settled`, but only for the servers that these tools may belong to."""
+        heads = ((each, f"mcp__{each.server.name}__") for each in self._upstreams)
+        owners = [each for each, head in heads if any(tool.startswith(head) for tool in tool_ids)]
+        await _listed(owners, to_the_end=False)
 
 
 async def _listed(upstreams: list[Upstream], to_the_end: bool) -> None:
