@@ -145,7 +145,7 @@ def cut(context: Sequence[Item], sizes: Sequence[int], kept_tokens: int, *, over
     Unless the window is full, that includes the reply which a new prompt answers.
     """
     chosen, kept = len(context), 0
-    replies = [index for index, item in enumerate(context) if isinstance(item.entry, Reply)]
+    replies = [index for index, item in enumerate(context) if isinstance(item.entry, Reply) and item.entry.blocks]
     latest = replies[-1] if replies and not overflowed else len(context) - 1
     for index in range(len(context) - 1, 0, -1):
         kept += sizes[index]

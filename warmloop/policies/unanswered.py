@@ -15,13 +15,17 @@ def input_to_withdraw(state: State, *, is_replaced: bool) -> Withdrawal | None:
         return _withdrawal("replaced", [prompt])
     if interruption and interruption.cause == "rejected":
         return _withdrawal("rejected", [prompt] if prompt else state.unanswered, interruption.evidence)
-    if state.reply and state.reply.stop_reason == "refusal" and not state.needs_reply:
-        return _withdrawal(
-            "declined",
-            _declined(state.context),
-            state.reply.explanation,
-        )
-    return None
+    return declined_input(state)
+
+
+def declined_input(state: State) -> Withdrawal | None:
+    """The withdrawal that a refusal calls for, unless it has been made."""
+    if not (state.reply and state.reply.stop_reason == "refusal") or state.needs_reply:
+        return None
+    refusal = next((item for item in reversed(state.context) if item.entry is state.reply), None)
+    if not refusal or any(each.reason == "withdrawal" for each in state.rewrites_since(refusal.position)):
+        return None
+    return _withdrawal("declined", _declined(state.context), state.reply.explanation)
 
 
 def _declined(context: Sequence[Item]) -> Sequence[Item]:

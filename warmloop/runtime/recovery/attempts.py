@@ -15,6 +15,7 @@ from warmloop.policies.fallback.rejections import (
     may_be_about_content,
 )
 from warmloop.policies.retry import Failure
+from warmloop.policies.unanswered import declined_input
 from warmloop.runtime.api.errors import RequestError
 from warmloop.runtime.context.compaction import compact_now
 from warmloop.runtime.context.prefix import may_step_down
@@ -146,6 +147,8 @@ class Recovery:
 
 async def compact_despite_rejections(run: Run) -> bool:
     """Compact now, and withdraw whatever stands in the way of the summary."""
+    if withdrawal := declined_input(run.state):  # a summary would put it out of the next prompt's reach
+        await run.append(withdrawal)
     search, changes = None, list[Entry]()
     while True:
         trial = Trial.of(run, {}, changes) if changes else run
