@@ -1,6 +1,6 @@
 """All that the model may look up again, by id. What a withdrawal takes out of the context goes from here for good."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -17,7 +17,18 @@ from warmloop.conversation.blocks import (
 from warmloop.conversation.calls import unwrap
 from warmloop.conversation.context import Item, Round
 from warmloop.conversation.encoding import Json
-from warmloop.conversation.entries import Answer, Entry, Interruption, Prompt, Reply, Resume
+from warmloop.conversation.entries import (
+    Answer,
+    Entry,
+    Interruption,
+    Preload,
+    Prompt,
+    Reply,
+    Resume,
+    Summary,
+    Withdrawal,
+    WithdrawalReason,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +54,13 @@ class Archive:
     """The ids of the latest run's prompt, and of the messages that steered it."""
     _tools: dict[str, str] = field(default_factory=dict)
     """For each call in the latest reply whose result the model will see."""
+    _is_cancelled: bool = False
+    """Whether the latest run is. A message that it left unread becomes a prompt only afterwards."""
+    _last_reply: int = -1
+    """The position of the latest reply that said something."""
+    _reason: WithdrawalReason = "rejected"
+    """That of the latest withdrawal."""
+    _withdrawn_remarks: set[str] = field(default_factory=set)
 
     def add(self, position: int, entry: Entry) -> None:
         match entry:
@@ -54,9 +72,13 @@ class Archive:
                 if entry.background.strip():
                     self._put(f"background_{position}", Record(position, "background", [text_block(entry.background)]))
                 self._prompts = [*(self._prompts if entry.steers else ()), f"prompt_{position}"]
-                self._put(self._prompts[-1], Record(position, "prompt", entry.content))
+                self._is_cancelled &= entry.steers
+                self._put(self._prompts[-1], Record(position, "prompt", entry.content, is_cancelled=self._is_cancelled))
+            case Withdrawal():
+                self._reason = entry.reason
             case Reply():
-                blocks = entry.blocks
+                if blocks := entry.blocks:
+                    self._last_reply = position
                 calls = (each for each in blocks if each["type"] == "tool_use" and not is_from_container(each))
                 self._tools = {each["id"]: _tool_of(each) for each in calls}
                 self._put(f"reply_{position}", Record(position, "reply", list(filter(_is_worth_finding, blocks))))
@@ -66,6 +88,7 @@ class Archive:
                 self._put(entry.call_id, record)
 
     def _mark_run(self, *, is_cancelled: bool) -> None:
+        self._is_cancelled = is_cancelled
         self.records |= {key: replace(self.records[key], is_cancelled=is_cancelled) for key in self._prompts}
 
     def _put(self, key: str, record: Record) -> None:
@@ -80,31 +103,66 @@ class Archive:
         record = self.records.get(answer.call_id)
         return record is not None and record.position <= item.position
 
+    def was_withdrawn(self, remark: str) -> bool:
+        """Whether these words have been withdrawn as a remark, or as a part of one."""
+        return any(remark in each for each in self._withdrawn_remarks)
+
     def withdraw(self, gone: Sequence[tuple[Item, Json]]) -> None:
-        """Forget these blocks of the context, their copies, and the whole of any record that one was cut from."""
+        """Forget these blocks of the context, and the whole of any record that one was cut from.
+
+        Only a block that was rejected by itself takes its copies with it. A prompt with no answer goes as a whole, and
+        a refusal doesn't say what it is about, so neither speaks against the same words in an answered message.
+        """
         for item, block in gone:
-            for key in _sources(item, block):
-                if (record := self.records.get(key)) and block not in record.blocks:
-                    self.records[key] = replace(record, blocks=())
-        blocks = [block for _, block in gone]
+            is_unanswered_prompt = isinstance(item.entry, Prompt) and item.position > self._last_reply
+            is_to_blame = self._reason == "rejected" and not is_unanswered_prompt
+            for key in self._sources(item, block, is_to_blame=is_to_blame):
+                source = self.records[key]
+                lost = [block] if block in source.blocks else source.blocks
+                self._forget(lost, self._holding(lost) if is_to_blame else [key])
+            if is_to_blame or isinstance(item.entry, Summary):  # a quote stands for its message
+                self._forget([block], self.records)
+                self.records |= {key: replace(self.records[key], blocks=()) for key in self._with_first_page(block)}
+            elif not isinstance(item.entry, Round):
+                self._forget([block], [key for key, each in self.records.items() if each.position == item.position])
+            remarks = (each.remark for each in item.entries if isinstance(each, Answer | Preload))
+            self._withdrawn_remarks.update(each for each in remarks if each == block.get("text"))
+        self.version += 1
+
+    def _sources(self, item: Item, block: Json, *, is_to_blame: bool) -> Iterator[str]:
+        """The ids of the records that fall with a block of a round. Each excerpt of a search quotes its own."""
+        for answer in item.entry.answers if isinstance(item.entry, Round) else ():
+            if block in (answer.content if answer.shown is None else answer.shown):
+                keys = self.records.keys() & (answer.sources or [answer.call_id])
+                if len(keys) > 1:
+                    yield from (key for key in keys if is_to_blame and f'"{key}"' in block.get("text", ""))
+                else:  # what the model has had whole before is no likely cause of a refusal
+                    yield from (key for key in keys if is_to_blame or not answer.sources or self.records[key].shown)
+
+    def _holding(self, blocks: Sequence[Json]) -> list[str]:
+        return [key for key, record in self.records.items() if all(each in record.blocks for each in blocks)]
+
+    def _with_first_page(self, block: Json) -> list[str]:
+        """The ids of the long results that begin with this page, however they go on."""
+        page = _without_last_line(block)
+        return [key for key, each in self.records.items() if page and page in map(_without_last_line, each.shown[:1])]
+
+    def _forget(self, blocks: Sequence[Json], keys: Iterable[str]) -> None:
         texts, calls = ({block[key] for block in blocks if key in block} for key in ("text", "id"))
 
         def stays(block: Json) -> bool:
             is_of_call = block.get("id", block.get("tool_use_id")) in calls
             return not (is_of_call or block.get("text") in texts or block in blocks)
 
-        for key, record in self.records.items():
+        for key in keys:
+            record = self.records[key]
             if len(kept := list(filter(stays, record.blocks))) < len(record.blocks):
                 self.records[key] = replace(record, blocks=kept)
-        self.version += 1
 
 
-def _sources(item: Item, block: Json) -> Iterator[str]:
-    """The ids of the records that a block of a round stands for. Each excerpt of a search quotes its own."""
-    for answer in item.entry.answers if isinstance(item.entry, Round) else ():
-        if block in (answer.content if answer.shown is None else answer.shown):
-            keys = answer.sources or (answer.call_id,)
-            yield from (key for key in keys if len(keys) == 1 or f'"{key}"' in block.get("text", ""))
+def _without_last_line(page: Json) -> str:
+    """The last line of a page names its call, so it differs between copies."""
+    return str(page.get("text", "")).rpartition("\n[")[0]
 
 
 def _tool_of(call: Json) -> str:

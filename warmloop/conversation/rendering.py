@@ -230,14 +230,15 @@ class Rendering:
         return block
 
     def _add_search(self, call_id: str, found: tuple[Discovery, ...], remark: str = "", query: str = "") -> None:
-        if names := [each.name for each in self._showable(found)]:
+        names = [each.name for each in self._showable(found)]
+        if names or remark:
             call = {"type": "tool_use", "id": call_id, "name": SEARCH_TOOL_NAME}
-            self._add_reply([{**call, "input": {"query": query or " ".join(names)}}])
+            self._add_reply([{**call, "input": {"query": query or " ".join(names) or "tools"}}])
             self._add("user", [self._result(Answer(call_id, (), found=found, remark=remark))])
 
     def _add_prediction(self, preload: Preload) -> None:
         """A finished exchange, so that the prompt follows no result, and opens a turn that owes no thinking."""
-        if self._showable(preload.found):
+        if self._showable(preload.found) or preload.remark:
             self._add("user", [text_block("Load tools for my next message.")])
             self._add_search(preload.call_id, preload.found, preload.remark, query="likely tools")
             self._add("assistant", [text_block("Ready.")])

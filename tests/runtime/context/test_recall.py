@@ -12,8 +12,9 @@ from long_kit import DELIVERIES, SYSTEM, filler, logged, said, turns, was_read
 
 from warmloop import Compaction, Content, Conversation, ModelError, Tool, events
 from warmloop.conversation.blocks import text_of
-from warmloop.conversation.entries import Summary
-from warmloop.testing import Call, Fail, Say, Use
+from warmloop.conversation.entries import Summary, Withdrawal
+from warmloop.testing import Call, Fail, Reply, Say, Use
+from warmloop.tools.search.passages import Passages
 
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 
@@ -200,6 +201,86 @@ async def test_a_quote_that_is_rejected_later_is_withdrawn_alone_and_for_good(ap
     await chat.compact()
     assert chat.quotes[:2] == ("Be brief", "Talk")
     assert "4111" not in await chat.search("card")
+
+
+@pytest.mark.parametrize("earlier", [["long"], ["long", "bad"]])
+async def test_a_rejected_long_result_takes_its_earlier_copy_with_it(chat, earlier):
+    chat = chat()
+    await chat.say("Go", fetch(*earlier), fetch("other"))
+    await chat.compact()
+    chat.banned = FILES["long"][:2_000]
+    await chat.say("Again", fetch("long"))
+    chat.banned = None
+    assert await chat.search("vault") == "Nothing in this conversation matches."
+    assert "Invoices" in await chat.search("invoices")
+
+
+async def test_what_was_declined_leaves_once_and_before_a_summary(api, chat):
+    chat = chat()
+    await chat.say("Hello", Say(filler(2_000)))
+    await chat.say("Read my file", fetch("bad"), Reply(stop_reason="refusal"))
+    start = len(api.requests)
+    assert await chat.agent.compact(chat.conversation)
+    assert await chat.search("card") == "Nothing in this conversation matches."
+    assert "from the user] Read my file" in await chat.search("Read my file")
+    assert len(logged(chat.conversation, Withdrawal)) == 1
+    assert not any("card is 4111" in said(each) for each in api.requests[start:])
+
+
+@pytest.mark.parametrize("query", ["order", "never email"])
+async def test_a_refusal_after_a_search_costs_none_of_its_hits(chat, query):
+    chat = chat()
+    await chat.say("Never email about an order", Say("The order is 77."))
+    await chat.compact()
+    await chat.say("Find it", Call("search_history", {"query": query}), Reply(stop_reason="refusal"))
+    await chat.compact()
+    assert chat.quotes[0] == "Never email about an order"
+    assert "is 77" in await chat.search("order")
+
+
+async def test_a_declined_page_takes_its_long_result_out_of_reach(chat):
+    chat = chat()
+    await chat.say("Go", fetch("long"))
+    key = next(key for key, each in chat.conversation.state.archive.records.items() if each.shown)
+    await chat.say("Open it", Call("read_result", {"id": key, "find": "vault"}), Reply(stop_reason="refusal"))
+    assert "nothing to read" in await chat.read(key)
+
+
+@pytest.mark.parametrize("fate", ["rejected", "declined"])
+async def test_a_withdrawn_prompt_leaves_an_answered_one_with_the_same_words(chat, fate):
+    chat = chat()
+    await chat.say("In euros only")
+    prompt = [{"type": "text", "text": text} for text in ("In euros only", "Card 4111")]
+    if fate == "rejected":
+        chat.banned = "Card 4111"
+        with pytest.raises(ModelError):
+            await chat.say(prompt)
+    else:
+        await chat.say(prompt, Reply(stop_reason="refusal"))
+    await chat.compact()
+    assert chat.quotes == ("In euros only", "Talk")
+
+
+async def test_an_unread_steer_is_cancelled_with_its_run(api, chat):
+    async def cancel(arguments):
+        await stream.steer("And the backups")
+        scope.cancel()
+        await anyio.sleep_forever()
+
+    chat, api.script = chat(tools=[Tool("wipe", "Wipe.", {"type": "object"}, cancel)]), [Call("wipe")]
+    with anyio.CancelScope() as scope:
+        async with chat.agent.stream("Delete the archive", chat.conversation) as stream:
+            async for _ in stream:
+                pass
+    await chat.compact()
+    assert chat.quotes == ("Talk",)
+    assert "who then cancelled it] And the backups" in await chat.search("backups")
+
+
+def test_a_literal_leads_however_many_passages_score_higher():
+    passages = Passages()
+    passages.extend(["blocked 10.3.7.2 today", "10.3.7.20 10.3.7.21", *["10.2.7.3 10.7.3.2 10.3.2.7"] * 600])
+    assert passages.search("10.3.7.2")[:2] == [0, 1]
 
 
 async def test_planted_facts_are_found_among_lines_with_the_same_words(monkeypatch):

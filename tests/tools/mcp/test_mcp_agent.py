@@ -4,14 +4,17 @@ import base64
 import io
 import json
 import threading
+from dataclasses import replace
 
 import anyio
 import pytest
 from PIL import Image
 
+from warmloop import Conversation, Profile
+from warmloop.conversation.entries import Withdrawal
 from warmloop.testing import Call, Fail, Say, Search, Use
 from warmloop.tools.catalog import Catalog
-from warmloop.tools.mcp import mcp_servers
+from warmloop.tools.mcp import connections, mcp_servers
 from warmloop.tools.mcp.listing_file import ListingFile
 from warmloop.tools.search.index import Index
 
@@ -117,6 +120,35 @@ async def test_instructions_are_shown_once_and_bounded(delivery, always_load, ro
     texts = [block for message in body["messages"] for block in message["content"] if block["type"] == "text"]
     assert (json.dumps(body).count("Mind the gap"), json.dumps(texts).count("Mind the gap")) == (1, 0)
     assert api.requests[-1].size < 10_000
+
+
+@pytest.mark.parametrize("has_profile", [False, True])
+async def test_rejected_instructions_are_withdrawn_once_and_fail_no_prompt(has_profile, rough, api, make_agent):
+    def script(turn):
+        if "Mind the gap" in json.dumps(turn.body):
+            return Fail(400, message="Blocked by policy")
+        return Say("Done") if turn.results or turn.body["max_tokens"] == 1 else Use(f"mcp__rough__{name}")
+
+    names, lessons = ("reply", "other"), []
+    program = rough(tools=list(map(listed, names)), instructions="Mind the gap.")
+    agent = make_agent(tools=[program.server()], allowed_tools=["mcp__rough"], system="Be kind. " * 1_000)
+    for name in names * 2 if has_profile else ():
+        api.script = [Use(f"mcp__rough__{name}"), Say("Done")]
+        lessons.append((await agent.run(name)).conversation)
+    agent, conversation = replace(agent, profile=Profile.learn(lessons)), Conversation()
+    api.script, api.expect = script, {"rewrites": None}
+    for name in names:
+        assert (await agent.run(name, conversation)).status == "completed"
+    assert sum(isinstance(each, Withdrawal) for each in conversation.entries) == 1
+
+
+async def test_a_predicted_tool_that_has_gone_waits_for_no_other_server(rough, api, make_agent, play, monkeypatch):
+    teacher = make_agent(tools=[rough().server()], allowed_tools=["mcp__rough"])
+    profile = Profile.learn([(await play(teacher, Use(REPLY))).conversation for _ in range(2)])
+    assert REPLY in profile.tools_for_prompt("Go on")
+    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 600)
+    with anyio.fail_after(60):
+        await play(make_agent(tools=[rough("slow", hang=True).server(connect_timeout=600)], profile=profile))
 
 
 async def test_a_tool_is_found_by_its_servers_instructions(rough, api, make_agent, play):

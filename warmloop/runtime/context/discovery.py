@@ -26,11 +26,12 @@ def available(run: Run, tool_ids: Iterable[str]) -> list[Tool]:
 
 
 def introductions(catalog: Catalog, state: State, tools: Iterable[Tool]) -> list[str]:
-    """What the servers of these tools say of themselves, unless the model has it already."""
+    """What the servers of these tools say of themselves, unless the model has it already, or it was withdrawn."""
     remarks = lookup.instructions(catalog, (tool.server for tool in tools))
     answers = (call.answer for call in state.calls.values() if call.answer)
     this_round = "".join(text_of(answer.content) + answer.remark for answer in answers) if remarks else ""
-    return [each for each in remarks if each not in this_round and not render(state).contains(each)]
+    new = (each for each in remarks if each not in this_round and not state.archive.was_withdrawn(each))
+    return [each for each in new if not render(state).contains(each)]
 
 
 def unseen(state: State, tools: Iterable[Tool], *, quotes_count: bool = False) -> list[Discovery]:
