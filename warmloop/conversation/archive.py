@@ -26,7 +26,6 @@ from warmloop.conversation.entries import (
     Reply,
     Resume,
     Summary,
-    Withdrawal,
     WithdrawalReason,
 )
 
@@ -58,8 +57,6 @@ class Archive:
     """Whether the latest run is. A message that it left unread becomes a prompt only afterwards."""
     _last_reply: int = -1
     """The position of the latest reply that said something."""
-    _reason: WithdrawalReason = "rejected"
-    """That of the latest withdrawal."""
     _withdrawn_remarks: set[str] = field(default_factory=set)
 
     def add(self, position: int, entry: Entry) -> None:
@@ -74,8 +71,6 @@ class Archive:
                 self._prompts = [*(self._prompts if entry.steers else ()), f"prompt_{position}"]
                 self._is_cancelled &= entry.steers
                 self._put(self._prompts[-1], Record(position, "prompt", entry.content, is_cancelled=self._is_cancelled))
-            case Withdrawal():
-                self._reason = entry.reason
             case Reply():
                 if blocks := entry.blocks:
                     self._last_reply = position
@@ -107,7 +102,7 @@ class Archive:
         """Whether these words have been withdrawn as a remark, or as a part of one."""
         return any(remark in each for each in self._withdrawn_remarks)
 
-    def withdraw(self, gone: Sequence[tuple[Item, Json]]) -> None:
+    def withdraw(self, gone: Sequence[tuple[Item, Json]], reason: WithdrawalReason) -> None:
         """Forget these blocks of the context, and the whole of any record that one was cut from.
 
         Only a block that was rejected by itself takes its copies with it. A prompt with no answer goes as a whole, and
@@ -115,7 +110,7 @@ class Archive:
         """
         for item, block in gone:
             is_unanswered_prompt = isinstance(item.entry, Prompt) and item.position > self._last_reply
-            is_to_blame = self._reason == "rejected" and not is_unanswered_prompt
+            is_to_blame = reason == "rejected" and not is_unanswered_prompt
             for key in self._sources(item, block, is_to_blame=is_to_blame):
                 source = self.records[key]
                 lost = [block] if block in source.blocks else source.blocks

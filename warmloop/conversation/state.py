@@ -419,7 +419,7 @@ class State(Memoizing):
 
     def _drop_media(self) -> None:
         start, parts = len(self.context) - len(self.unanswered), parts_of(self.unanswered)
-        self._forget({part: block for part, block in parts.items() if block["type"] != "text"})
+        self._forget({part: block for part, block in parts.items() if block["type"] != "text"}, "rejected")
         self._set_context([*self.context[:start], *(Item(at, text_only(entry)) for at, entry in self.unanswered)])
 
     def _abandon_server_calls(self) -> None:
@@ -432,7 +432,7 @@ class State(Memoizing):
         # Input that no reply has followed was never part of a signature or of a prefix that was read.
         is_at_tail = not any(isinstance(item.entry, Reply) and item.entry.blocks for item in self.context[first:])
         self.set_aside.update(filter(None, (tool_of(parts[part]) for part in gone)))
-        self._forget({part: parts[part] for part in gone})
+        self._forget({part: parts[part] for part in gone}, withdrawal.reason)
         self._set_context(without(self.context, gone, _NOTES[withdrawal.reason], self._tool_names()))
         for part in gone:
             self._server_calls.pop(parts[part].get("id", ""), None)
@@ -442,9 +442,9 @@ class State(Memoizing):
         else:
             self._rewritten(position, "withdrawal")
 
-    def _forget(self, parts: dict[Part, Json]) -> None:
+    def _forget(self, parts: dict[Part, Json], reason: WithdrawalReason) -> None:
         items = {item.position: item for item in reversed(self.context)}
-        self.archive.withdraw([(items[part.position], block) for part, block in parts.items()])
+        self.archive.withdraw([(items[part.position], block) for part, block in parts.items()], reason)
 
     def _set_context(self, edited: list[Item]) -> None:
         self.context = edited
