@@ -205,7 +205,7 @@ class Reply:
     @property
     def is_compaction(self) -> bool:
         """Whether the API put a summary in the place of all that came before."""
-        return any(block["type"] == "compaction" for block in self.blocks)
+        return any(block and block["type"] == "compaction" and block in self.blocks for block in self.content)
 
 
 @dataclass(frozen=True, slots=True)

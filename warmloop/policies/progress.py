@@ -53,10 +53,12 @@ def with_repetition_noted(state: State, answer: Answer) -> Answer:
 
 def keeps_failing(state: State) -> bool:
     """Whether the latest rounds were the same calls, which all failed alike or had results that were rejected."""
-    rounds = list(islice(_rounds(state), _FAILURES_TO_STOP))
+    rounds: list[list[tuple[tuple[str, Json], Answer]]] = []
+    for latest in islice(_rounds(state), _FAILURES_TO_STOP):
+        if rounds and [call for call, _ in latest] != [call for call, _ in rounds[0]]:
+            return False
+        rounds.append(latest)
     if len(rounds) < _FAILURES_TO_STOP:
-        return False
-    if any([call for call, _ in each] != [call for call, _ in rounds[0]] for each in rounds):
         return False
     if all(any(is_cut(answer) for _, answer in each) for each in rounds[1:]):  # the latest hasn't been sent yet
         return True
