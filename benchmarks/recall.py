@@ -3,7 +3,7 @@
     python benchmarks/recall.py DATA [--semantic] [--budget TOKENS]
 
 DATA holds `catalogs/NAME.jsonl.gz`, with `{"server", "name", "description", "input_schema"}` on each line,
-and `dev/NAME.jsonl.gz`, with `{"query", "gold": ["server/name", ...]}`. docs/search.md names the sources.
+and `dev/NAME.jsonl.gz`, with `{"query", "gold": ["server/name", ...]}`. docs/benchmarks.md names the sources.
 """
 
 import argparse
