@@ -48,8 +48,10 @@ class App:
         if latency := settings.latency if answer.latency is None else answer.latency:
             with suppress(TimeoutError):
                 await asyncio.wait_for(receive(), latency)
-                return  # The client has left.
+                answer.settle(False)  # The client has left.
+                return
         answer.begin()
+        answer.settle(not answer.failure)
         streamed = request.body.get("stream") and not route.counting
         kind, content = _stream(answer, route, faults) if streamed else _whole(answer)
         headers |= answer.headers | {"content-type": kind}

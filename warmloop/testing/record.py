@@ -18,7 +18,7 @@ class Request:
     """The body's length in bytes."""
     time: float
     body: Json = field(default_factory=dict, repr=False)
-    """As sent, with a platform's envelope undone. Requests share parts, so copy deeply before changing it."""
+    """As sent, less a platform's envelope and with what its thread holds. Parts are shared: copy deeply to edit."""
     betas: frozenset[str] = frozenset()
     conversation: str | None = None
     status: int = 200

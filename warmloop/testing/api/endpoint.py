@@ -17,6 +17,7 @@ from warmloop.testing.api.prompt import Prompt, PromptParser
 from warmloop.testing.api.response import Response, asks_for_summary
 from warmloop.testing.api.stream import from_events
 from warmloop.testing.api.thinking import SignatureError, Signatures
+from warmloop.testing.api.threads import Threads
 from warmloop.testing.api.validation import BINDING_BETA, check_body, check_prompt, check_window
 from warmloop.testing.api.wire import ApiError, InjectedError, Json, digest
 from warmloop.testing.gateway import proxy
@@ -46,10 +47,12 @@ class Answer:
     failure: Fail | None = None
     recorded: list[Json] | None = None
     headers: dict[str, str] = field(default_factory=dict)
+    settle: Callable[[bool], None] = lambda is_whole: None
+    """To be called once it is known whether the client gets the whole message, which its thread then holds."""
 
 
 class Endpoint:
-    """The state of the emulated API: caches, signatures and conversations."""
+    """The state of the emulated API: caches, signatures, threads and conversations."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -57,6 +60,7 @@ class Endpoint:
         self._progress = Progress()
         self._signatures = Signatures()
         self._diagnostics = Diagnostics()
+        self._threads = Threads()
         self._caches: list[dict[int, Entry]] = [{} for _ in range(BACKENDS)]
         self._issued: set[tuple[str, str]] = set()
         self._ids = count()
@@ -71,7 +75,7 @@ class Endpoint:
         check_body(request.body, version, counting=route.counting)
         name: str = request.body["model"]
         real_name = self._settings.aliases.get(name, name)
-        sent = self._parser.read(request.body, find_model(real_name))
+        sent = self._parser.read(self._threads.rebuild(request.body, betas, request.time), find_model(real_name))
         request.body = sent.body
         seen = self._validate(sent, route, betas, version, faults)
         if route.counting:
@@ -100,6 +104,8 @@ class Endpoint:
             message["input_transformations"] = dropped
         if "diagnostics" in sent.body:
             message["diagnostics"] = self._diagnostics.report(sent.body["diagnostics"], message["id"], snapshot)
+        if sent.body.get("thread"):
+            answer.settle = self._threads.hold(sent.body, betas, message, request.time)
         return answer
 
     def _validate(self, sent: Prompt, route: Route, betas: frozenset[str], version: str, faults: set[Fault]) -> Prompt:

@@ -8,6 +8,7 @@ from warmloop.testing.api.blocks import THINKING, Block, Message, resendable
 from warmloop.testing.api.calls import check_calls
 from warmloop.testing.api.metaschema import is_schema
 from warmloop.testing.api.prompt import Prompt
+from warmloop.testing.api.threads import check_thread
 from warmloop.testing.api.toolset import check_strict
 from warmloop.testing.api.wire import LATEST_VERSION, ApiError, Json, check_fields, extra_input, unknown_tag
 
@@ -22,7 +23,7 @@ FIELDS: dict[str, Any] = {
     "system": str | list,
     "stream": bool,
 }
-NOT_EMULATED = ("thread", "compaction", "resumption")
+NOT_EMULATED = ("compaction", "resumption")
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
 INTERLEAVED_BETA = "interleaved-thinking-2025-05-14"
 TOOL_CHANGE_BETAS = {"mid-conversation-tool-changes-2026-07-01", "inline-tools-2026-09-15"}
@@ -41,16 +42,18 @@ def check_body(body: Any, version: str, *, counting: bool) -> None:
     """The checks that come before a body can be read as a prompt."""
     required = {"model": str, "messages": list} | ({} if counting else {"max_tokens": int})
     older = dict.fromkeys(SAMPLING, int | float) if version < LATEST_VERSION else {}
-    check_fields(body, "", required, FIELDS | older | dict.fromkeys(NOT_EMULATED, object))
+    threaded = {} if counting else {"thread": dict | None}
+    check_fields(body, "", required, FIELDS | older | threaded | dict.fromkeys(NOT_EMULATED, object))
     for name in NOT_EMULATED:
         if body.get(name):
             raise ApiError(f"{name}: The emulator does not model this feature")
-    if not 0 < len(body["messages"]) <= 100_000:
-        raise ApiError("messages: at least one message is required, and at most 100000")
 
 
 def check_prompt(prompt: Prompt, betas: Collection[str], version: str, issued: Collection[tuple[str, str]]) -> None:
     """Reject an invalid request. `issued` holds the (block type, field) pairs that this emulator has sent."""
+    if not 0 < len(prompt.messages) <= 100_000:
+        raise ApiError("messages: at least one message is required, and at most 100000")
+    check_thread(prompt.body, betas)
     _check_output(prompt)
     _check_model_options(prompt)
     _check_tool_choice(prompt)
