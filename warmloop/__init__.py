@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from warmloop.conversation import events as events
+    from warmloop.conversation.calls import Approval
     from warmloop.conversation.errors import ConfigError, ConversationError, ModelError, WarmloopError
     from warmloop.conversation.log import Conversation
     from warmloop.conversation.result import Result, ToolCall
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Agent",
+    "Approval",
     "Bill",
     "CacheDiagnosis",
     "CallContext",
@@ -50,6 +52,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "conversation.calls": ("Approval",),
     "conversation.errors": ("ConfigError", "ConversationError", "ModelError", "WarmloopError"),
     "conversation.log": ("Conversation",),
     "conversation.result": ("Result", "ToolCall"),

@@ -1,8 +1,8 @@
 """Calls as the application knows them: under a tool's real name, whatever the model wrote to make them."""
 
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
 
 from warmloop.conversation.blocks import (
     CALL_TOOL_NAME,
@@ -12,6 +12,7 @@ from warmloop.conversation.blocks import (
     SERVER_SEARCH,
 )
 from warmloop.conversation.encoding import Json, from_model
+from warmloop.conversation.typecheck import check_fields
 
 UNKNOWN_OUTCOME = "This call was interrupted, and its outcome is unknown. Check before you repeat it."
 
@@ -23,6 +24,31 @@ class ToolCall:
     id: str
     tool: str
     arguments: Json
+
+
+@dataclass(frozen=True, slots=True)
+class Approval:
+    """A decision on a call, where `True`, `False` or a reason would not say enough."""
+
+    PAUSE: ClassVar["Approval"]
+    """No decision yet: the call waits, and the run ends as `approval_required`."""
+
+    approved: bool | None = True
+    _: KW_ONLY
+    reason: str = ""
+    """For a refusal. The model is told."""
+    arguments: Json | None = None
+    """To run the call with, in the place of all of its own. They are checked again, and the model is told."""
+    by: str = ""
+    """Who decided. The log keeps this, and the model never sees it."""
+    at: float | None = None
+    """When, in seconds since the epoch. By default, when it is logged."""
+
+    def __post_init__(self) -> None:
+        check_fields(self, Approval)
+
+
+Approval.PAUSE = Approval(None)
 
 
 def is_internal(name: str) -> bool:

@@ -225,6 +225,10 @@ class Decision:
     result: tuple[Json, ...] | None = None
     """Of a tool that the caller runs."""
     is_error: bool = False
+    arguments: Json | None = None
+    """What the approver put in the place of those in the request."""
+    by: str = ""
+    at: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

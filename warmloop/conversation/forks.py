@@ -6,7 +6,7 @@ from warmloop.conversation.blocks import text_block
 from warmloop.conversation.entries import Answer, Entry, Note, Withdrawal
 from warmloop.conversation.errors import ConversationError
 from warmloop.conversation.history import messages_in
-from warmloop.conversation.state import Call
+from warmloop.conversation.open_calls import Call
 
 _ELSEWHERE = "This call is left to another branch of the conversation, and may have run. Check before you repeat it."
 

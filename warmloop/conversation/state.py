@@ -51,6 +51,7 @@ from warmloop.conversation.entries import (
 )
 from warmloop.conversation.errors import ConversationError
 from warmloop.conversation.memo import Memoizing
+from warmloop.conversation.open_calls import Call
 from warmloop.conversation.parts import parts_of, tool_of, without
 from warmloop.conversation.usage import UNKNOWN_USAGE, Total
 
@@ -60,30 +61,6 @@ _NOTES: dict[WithdrawalReason, str | None] = {
     "declined": "[Left out here: something that the API declined.]",
     "replaced": None,
 }
-
-
-@dataclass(slots=True)
-class Call:
-    """A call in the latest reply: pending, then started, then answered."""
-
-    block: Json
-    is_whole: bool
-    input_error: str | None = None
-    is_void: bool = False
-    """Whether a model made it that then declined, and was replaced."""
-    request: ApprovalRequest | None = None
-    decision: Decision | None = None
-    started: bool = False
-    answer: Answer | None = None
-
-    @property
-    def has_client_result(self) -> bool:
-        """Whether a client has run it already, so that nothing the user says can stop it."""
-        return self.decision is not None and self.decision.result is not None
-
-    @property
-    def id(self) -> str:
-        return str(self.block["id"])
 
 
 Reason: TypeAlias = Literal[
@@ -368,16 +345,9 @@ class State(Memoizing):
         call = self.calls.get(entry.call_id)
         if call is None:
             return  # calls from `run_code` are logged, but never enter the context
-        match entry:
-            case ApprovalRequest():
-                call.request, call.decision = entry, None
-            case Decision():
-                call.decision = entry
-            case Start():
-                call.started = True
-            case Answer():
-                call.answer = entry
-                self._take_answer(position, entry)
+        call.advance(entry)
+        if isinstance(entry, Answer):
+            self._take_answer(position, entry)
 
     def _take_answer(self, position: int, answer: Answer) -> None:
         self._load(answer)

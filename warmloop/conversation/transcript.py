@@ -57,7 +57,9 @@ def _remark(entry: Entry) -> str | None:
         case ApprovalRequest():
             return f"{entry.tool} ({entry.call_id}) needs approval"
         case Decision():
-            return f"{entry.call_id} {'approved' if entry.approved else 'refused'}"
+            by = f" by {entry.by}" if entry.by else ""
+            edit = "" if entry.arguments is None else f", with {to_text(entry.arguments)}"
+            return f"{entry.call_id} {'approved' if entry.approved else 'refused'}{by}{edit}"
         case StepDown():
             return f"went on without {entry.feature}: {entry.evidence}"
         case Clearing():

@@ -10,6 +10,7 @@ import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream
 from typing_extensions import TypedDict
 
+from warmloop.conversation.calls import Approval
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Prompt, Steer
 from warmloop.conversation.errors import ConversationError, WarmloopError
@@ -21,6 +22,7 @@ from warmloop.conversation.usage import Bill
 from warmloop.runtime import blocking
 from warmloop.runtime.api.pools import Loop
 from warmloop.runtime.cache.refresh import refresh
+from warmloop.runtime.calls.approvals import Approvals
 from warmloop.runtime.inputs.steering import Inbox
 from warmloop.runtime.inputs.terms import chosen_terms
 from warmloop.runtime.listener import Listeners
@@ -47,8 +49,8 @@ class RunOptions(TypedDict, Generic[ContextT], total=False):
     """For tools, hooks and per-user headers. The model never sees it."""
     background: str
     """Text that changes from run to run, such as the date. It goes before the prompt, after the prefix."""
-    approvals: Mapping[str, bool | str | Content]
-    """For each waiting call's id: `True`, `False`, or the reason for a refusal. For a client tool, its result."""
+    approvals: Approvals
+    """For each waiting call's id: `True`, `False`, a refusal's reason or an `Approval`. For a client tool, a result."""
     client_tools: Sequence[Json]
     """Definitions of tools that the caller runs. A call to one pauses the run."""
     tags: dict[str, str]
@@ -317,11 +319,17 @@ def with_input(options: RunOptions[Any], given: Json) -> RunOptions[Any]:
     """The application's options for a run, with what a client has sent for it as plain data."""
     answers = given.get("approvals", {}).items()
     merged = options.copy()
-    merged["approvals"] = {key: Content(**each) if isinstance(each, dict) else each for key, each in answers}
+    merged["approvals"] = {key: _verdict(each) for key, each in answers}
     merged["background"] = "\n".join(filter(None, [options.get("background"), given.get("background")]))
     if "client_tools" in given:
         merged |= {"client_tools": given["client_tools"], "tags": {**(options.get("tags") or {}), **given["tags"]}}
     return merged
+
+
+def _verdict(given: bool | str | Json) -> bool | str | Approval | Content:
+    if not isinstance(given, dict):
+        return given
+    return Approval(**given) if "approved" in given else Content(**given)
 
 
 def _or_new(conversation: Conversation | None) -> Conversation:

@@ -3,7 +3,6 @@
 It takes each next step from the log and keeps nothing else, so to resume a conversation is just to run it.
 """
 
-from collections.abc import Mapping
 from copy import deepcopy
 from itertools import takewhile
 from typing import Any
@@ -18,6 +17,7 @@ from warmloop.policies.progress import EMPTY_REPLIES_TO_STOP, empty_replies, is_
 from warmloop.runtime import output
 from warmloop.runtime.api.errors import RequestError
 from warmloop.runtime.cache.refresh import Refresher, refresher
+from warmloop.runtime.calls.approvals import Approvals
 from warmloop.runtime.calls.scheduling import answer_calls
 from warmloop.runtime.context.compaction import compact_now
 from warmloop.runtime.inputs.intake import take_input, take_steers
@@ -26,7 +26,6 @@ from warmloop.runtime.inputs.terms import fall_back
 from warmloop.runtime.run import Run
 from warmloop.runtime.spending import OverBudgetError
 from warmloop.runtime.turn import take_turn
-from warmloop.tools.tool import Content
 
 _ENDINGS: dict[str | None, Status] = {
     "end_turn": "completed",
@@ -42,7 +41,7 @@ _ENDINGS: dict[str | None, Status] = {
 async def drive(
     run: Run,
     prompt: Prompt | None,
-    approvals: Mapping[str, bool | str | Content],
+    approvals: Approvals,
     resumed_after: float | None,
     inbox: Inbox,
 ) -> Result[Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, get_args
 
+from warmloop.conversation.calls import Approval
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Delivery, Ttl
 from warmloop.conversation.errors import ConfigError
@@ -62,8 +63,8 @@ class Settings(Memoizing, Generic[ContextT]):
 
     allowed_tools: Iterable[str] | str = ()
     denied_tools: Iterable[str] | str = ()
-    approve: Callable[[ToolCall, ContextT], MaybeAwaitable[bool | str]] | None = None
-    """Decides on calls that need approval: `True`, `False`, or the reason for a refusal."""
+    approve: Callable[[ToolCall, ContextT], MaybeAwaitable[bool | str | Approval]] | None = None
+    """Decides on calls that need approval: `True`, `False`, the reason for a refusal, or an `Approval`."""
     elicit: Callable[[Question, ContextT], MaybeAwaitable[Json | bool | None]] | None = None
     """Answers an MCP server's questions: a form's values, `True` to accept, `False` to decline, or `None`."""
     before_call: Callable[[ToolCall, ContextT], MaybeAwaitable[Json | None]] | None = None

@@ -21,7 +21,7 @@ from warmloop.conversation.errors import ConfigError, WarmloopError
 from warmloop.tools.docstrings import read_docstring
 from warmloop.tools.schema.arguments import describe_problems
 from warmloop.tools.sdk import SdkTool, from_sdk
-from warmloop.tools.tool import CallContext, Tool, ToolError, running_call
+from warmloop.tools.tool import CallContext, NeedsApproval, Tool, ToolError, running_call
 
 
 class ToolOptions(TypedDict, total=False):
@@ -35,7 +35,7 @@ class ToolOptions(TypedDict, total=False):
     idempotent: bool
     keep_results: bool
     timeout: float | None
-    needs_approval: bool | Callable[[Json], bool]
+    needs_approval: NeedsApproval
     strict: bool
     input_examples: Sequence[Json]
     allowed_callers: Sequence[str]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Any, Generic
+from typing import Any, Generic, TypeAlias
 
 from typing_extensions import TypeVar
 
@@ -16,6 +16,7 @@ from warmloop.conversation.typecheck import ArgumentTypeError, check_fields
 from warmloop.tools.schema.wire import UnusableToolError, WireTool, wire_name
 
 ContextT = TypeVar("ContextT", covariant=True, default=Any)
+NeedsApproval: TypeAlias = bool | Callable[[Json], bool] | Callable[[Json, Any], bool]
 
 
 class ToolError(Exception):
@@ -95,8 +96,8 @@ class Tool:
     """Its results are never cleared, and stay in the context until a summary replaces them."""
     timeout: float | None = None
     """Seconds, in place of the agent's `tool_timeout`."""
-    needs_approval: bool | Callable[[Json], bool] = False
-    """Ask before each call, or before those whose arguments this function accepts."""
+    needs_approval: NeedsApproval = False
+    """Ask before each call, or before those that a function accepts, given the arguments and perhaps the context."""
     strict: bool = False
     """Have the API constrain the arguments to the schema, while the tool is in the prefix."""
     input_examples: Sequence[Json] = field(default=(), repr=False)

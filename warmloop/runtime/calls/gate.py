@@ -18,9 +18,9 @@ import anyio.lowlevel
 from warmloop.conversation.encoding import Json, plain_copy
 from warmloop.conversation.entries import Answer, ApprovalRequest, Decision, Start
 from warmloop.conversation.events import CallFinished, CallStarted
+from warmloop.conversation.open_calls import Call
 from warmloop.conversation.result import ToolCall
-from warmloop.conversation.state import Call
-from warmloop.policies.permissions import Permissions
+from warmloop.runtime.calls.approvals import decided, earlier_decision, needs_approval
 from warmloop.runtime.calls.invocation import Outcome, failed, run_tool
 from warmloop.runtime.calls.results import failure
 from warmloop.runtime.client_tools import with_result
@@ -60,38 +60,51 @@ async def find_tool(run: Run, name: str) -> Tool | None:
     return tool if tool and not run.permissions.denies(tool) and session.definition(tool) else None
 
 
-async def admit(run: Run, tool: Tool, call: ToolCall, logged: Call | None) -> Cleared | Waiting | Outcome:
+async def admit(
+    run: Run, tool: Tool, call: ToolCall, logged: Call, *, may_ask: bool = True
+) -> Cleared | Waiting | Outcome:
     """Decide whether a call may run. `logged` holds any earlier decision on it."""
-    if run.state.is_steered and not (logged and logged.has_client_result):
+    if run.state.is_steered and not logged.has_client_result:
         return Waiting(call)
     try:
+        call = replace(call, arguments=logged.edit.after) if logged.edit else call
         call = replace(call, arguments=plain_copy(await _checked_arguments(run, tool, call)))
-        if (decision := _earlier_decision(call, logged)) is None and not _needs_approval(run.permissions, tool, call):
+        decision = earlier_decision(tool, call, logged)
+        if decision is None and not needs_approval(run.permissions, tool, call, run.context):
             return Cleared(call, partial(run_tool, run, tool, call))
-        if decision is None and (approve := run.settings.approve) and tool.id not in run.session.client_tools:
-            decision = await _ask(run, approve, call)
+        if decision is None and may_ask and tool.id not in run.session.client_tools:
+            decision = await _ask(run, call)
     except Exception as error:
         return failed(call, error, "The call was not run, because a check on it failed")
 
-    if logged is None or logged.request != _request(call):
-        await run.append(_request(call))
-    if decision is None:
-        return Waiting(call)
-    if logged is None or logged.decision is not decision:
-        await run.append(decision)
+    if decision is None or decision is not logged.decision:
+        request = ApprovalRequest(call.id, call.tool, call.arguments)
+        if logged.request != request or logged.decision:
+            await _log(run, logged, request)
+        if decision is None:
+            return Waiting(call)
+        await _log(run, logged, decision)
+        if decision.arguments is not None:
+            return await admit(run, tool, call, logged, may_ask=False)
     if decision.approved:
         return Cleared(call, partial(run_tool, run, with_result(tool, decision), call))
     return Outcome(call, failure(f"The user refused this call. {decision.reason}".strip()))
 
 
-async def _ask(run: Run, approve: Callable[..., Any], call: ToolCall) -> Decision | None:
-    """The application's decision, or `None` if the user has said something else instead."""
+async def _log(run: Run, logged: Call, entry: ApprovalRequest | Decision) -> None:
+    await run.append(entry)
+    if entry.call_id not in run.state.calls:  # the state doesn't follow a script's calls
+        logged.advance(entry)
+
+
+async def _ask(run: Run, call: ToolCall) -> Decision | None:
+    """The callback's decision. `None` if there is none, it leaves the call waiting, or the user speaks first."""
+    if not (approve := run.settings.approve) or run.state.is_steered:
+        return None
     with anyio.CancelScope() as scope:
         run.asking.add(scope)
         try:
-            return (
-                None if run.state.is_steered else decided(call.id, await _awaited(approve, deepcopy(call), run.context))
-            )
+            return decided(call.id, await _awaited(approve, deepcopy(call), run.context), run.settings.clock())
         finally:
             run.asking.discard(scope)
     return None
@@ -108,32 +121,6 @@ async def _checked_arguments(run: Run, tool: Tool, call: ToolCall) -> Json:
         # The model hears only of faults in what it sent, since a hook may have added a secret.
         tool.wire.check(sent)
         raise ValueError(f"before_call returned arguments that don't fit. {error}") from None
-
-
-def decided(call_id: str, verdict: object) -> Decision:
-    """Only `True` approves, so the reason for a denial can't be taken for consent."""
-    return Decision(call_id, verdict is True, verdict if isinstance(verdict, str) else "")
-
-
-def _request(call: ToolCall) -> ApprovalRequest:
-    return ApprovalRequest(call.id, call.tool, call.arguments)
-
-
-def _earlier_decision(call: ToolCall, logged: Call | None) -> Decision | None:
-    if logged is None or logged.decision is None:
-        return None
-    return logged.decision if not logged.decision.approved or logged.request == _request(call) else None
-
-
-def _needs_approval(permissions: Permissions, tool: Tool, call: ToolCall) -> bool:
-    if not permissions.allows(tool):
-        return True
-    if not callable(tool.needs_approval):
-        return tool.needs_approval
-    # Leaving an argument out must not be a way round the question.
-    properties = tool.wire.definition["input_schema"].get("properties", {}).items()
-    defaults = {key: each["default"] for key, each in properties if isinstance(each, dict) and "default" in each}
-    return bool(tool.needs_approval(deepcopy(defaults | call.arguments)))
 
 
 async def complete(run: Run, verdict: Cleared | Outcome, to_answer: Callable[[Outcome], Answer]) -> Outcome:

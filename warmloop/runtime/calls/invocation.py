@@ -34,6 +34,8 @@ class Outcome:
     value: str | Content | None = None
     """What the tool returned, whose type tells a script how to read the content."""
     may_be_running: bool = False
+    remark: str = ""
+    """What the runtime has to tell the model beside the result."""
 
 
 class _Progress:

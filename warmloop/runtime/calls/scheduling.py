@@ -8,9 +8,9 @@ from typing import Literal, TypeAlias
 from warmloop.conversation.blocks import SERVER_SEARCH, is_from_container, query_of, text_block, text_of
 from warmloop.conversation.calls import UNKNOWN_OUTCOME, unwrap
 from warmloop.conversation.encoding import Json
-from warmloop.conversation.entries import Answer
+from warmloop.conversation.entries import Answer, Note
+from warmloop.conversation.open_calls import Call
 from warmloop.conversation.result import ToolCall
-from warmloop.conversation.state import Call
 from warmloop.policies.progress import with_repetition_noted
 from warmloop.runtime.api.stream import CUT_OFF
 from warmloop.runtime.calls import gate, results
@@ -179,7 +179,10 @@ async def _use_builtin(run: Run, call: ToolCall) -> Outcome:
 
 def _answer(run: Run, job: _Job, outcome: Outcome) -> Answer:
     call, content = outcome.call, outcome.content
+    remarks = [outcome.remark, job.logged.edit.remark if job.logged.edit else ""]
     if is_from_container(job.logged.block):
+        if remarks[1]:  # the result goes to the model's code, and not to the model
+            run.record(Note(f"{call.tool}: {remarks[1]}"))
         return Answer(call.id, (text_block(text_of(content.blocks) or "null"),), content.is_error)
     answer = results.answer(call.id, content, run.settings.max_result_tokens)
     if job.tool and job.tool.keep_results:
@@ -187,6 +190,7 @@ def _answer(run: Run, job: _Job, outcome: Outcome) -> Answer:
     if job.tool and isinstance(outcome.exception, InvalidArgumentsError):
         answer = replace(answer, found=tuple(unseen(run.state, [job.tool], quotes_count=True)))
     # The API's own search loads a tool with no result of ours that could have introduced its server.
-    if job.tool and (remarks := introductions(run.session.catalog, run.state, [job.tool])):
-        answer = replace(answer, remark="\n".join(remarks))
+    remarks += introductions(run.session.catalog, run.state, [job.tool]) if job.tool else ()
+    if any(remarks):
+        answer = replace(answer, remark="\n".join(filter(None, remarks)))
     return with_repetition_noted(run.state, answer)

@@ -10,6 +10,7 @@ import anyio
 from warmloop.conversation.blocks import text_of
 from warmloop.conversation.encoding import Json, to_text
 from warmloop.conversation.entries import Answer
+from warmloop.conversation.open_calls import Call
 from warmloop.conversation.result import ToolCall
 from warmloop.runtime.calls import gate
 from warmloop.runtime.calls.gate import Cleared, Waiting
@@ -26,6 +27,7 @@ async def run_script(run: Run, script: ToolCall) -> Outcome:
     assert run.session.sandbox
     numbers, asking, changing = count(1), anyio.Lock(), anyio.Lock()
     unfinished: set[str] = set()
+    edits: list[str] = []
 
     async def call_tool(name: str, arguments: Json) -> Any:
         if (tool := await gate.find_tool(run, name)) is None:
@@ -35,7 +37,9 @@ async def run_script(run: Run, script: ToolCall) -> Outcome:
             if unfinished and not tool.read_only:
                 raise ToolError(gate.MAY_RACE)
             async with asking:
-                verdict = await gate.admit(run, tool, call, None)
+                verdict = await gate.admit(run, tool, call, logged := Call({}, is_whole=True))
+            if logged.edit and logged.edit.remark:
+                edits.append(f"{tool.id}: {logged.edit.remark}")
             if run.state.is_steered:
                 verdict = Outcome(call, failure(gate.SPOKE_FIRST))
             elif isinstance(verdict, Waiting):
@@ -48,7 +52,7 @@ async def run_script(run: Run, script: ToolCall) -> Outcome:
         return _value(tool, outcome)
 
     printed = await run.session.sandbox.run(script.arguments["code"], list(run.state.loaded), call_tool)
-    return Outcome(script, printed, may_be_running=bool(unfinished))
+    return Outcome(script, printed, may_be_running=bool(unfinished), remark="\n".join(edits))
 
 
 def _whole_answer(outcome: Outcome) -> Answer:

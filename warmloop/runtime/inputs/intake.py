@@ -1,14 +1,12 @@
 """The start of a run: logging what its caller gave it, which is a prompt, or the decisions that it was waiting for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
-from warmloop.conversation.calls import ToolCall
-from warmloop.conversation.encoding import plain_copy
-from warmloop.conversation.entries import Decision, Note, Prompt, Repair, Resume, Terms
+from warmloop.conversation.entries import Note, Prompt, Repair, Resume, Terms
 from warmloop.conversation.errors import ConversationError
 from warmloop.policies.unanswered import input_to_withdraw
-from warmloop.runtime.calls.gate import decided
+from warmloop.runtime.calls.approvals import Approvals, decisions_for
 from warmloop.runtime.calls.scheduling import abandon_calls
 from warmloop.runtime.output import JsonSchema, Output
 from warmloop.runtime.run import Run
@@ -17,7 +15,7 @@ from warmloop.tools.tool import Content
 _CANCELLED = Note("[The user cancelled the request above. Do no more of it, unless they ask for that again.]")
 
 
-def take_input(run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | str | Content]) -> None:
+def take_input(run: Run, prompt: Prompt | None, approvals: Approvals) -> None:
     if prompt and not all(isinstance(each, Content) for each in approvals.values()):
         raise ConversationError("give a prompt or approvals, not both: a new prompt refuses the waiting calls")
     if not (prompt or run.output) and run.terms.output_schema:
@@ -25,7 +23,7 @@ def take_input(run: Run, prompt: Prompt | None, approvals: Mapping[str, bool | s
     name, schema = (run.output.name, run.output.given_schema) if run.output else (None, None)
     terms = replace(run.terms, only_tools=run.permissions.only, output=name, output_schema=schema)
     if prompt:
-        for decision in _decisions(run, approvals, run.state.terms):
+        for decision in decisions_for(run.conversation, approvals, run.state.terms, run.settings.clock()):
             run.record(decision)
         _take_prompt(run, replace(prompt, terms=terms))
     else:
@@ -81,12 +79,12 @@ def _is_repeat(prompt: Prompt, earlier: Prompt) -> bool:
     return (prompt.content, prompt.background, prompt.tags) == (earlier.content, earlier.background, earlier.tags)
 
 
-def _resume(run: Run, given: Terms, approvals: Mapping[str, bool | str | Content]) -> None:
+def _resume(run: Run, given: Terms, approvals: Approvals) -> None:
     """Go on with the last prompt's run. Its terms hold unless the caller gives new ones."""
     state = run.state
     if state.prompt is None:
         raise ConversationError("the conversation is empty, so the run needs a prompt")
-    decisions = _decisions(run, approvals, given)
+    decisions = decisions_for(run.conversation, approvals, given, run.settings.clock())
     if state.terms.output and not given.output:
         if not (state.needs_reply or state.pending) and state.reply and state.reply.blocks:
             return  # it has been answered
@@ -97,20 +95,3 @@ def _resume(run: Run, given: Terms, approvals: Mapping[str, bool | str | Content
         run.record(Resume(terms))
     for decision in decisions:
         run.record(decision)
-
-
-def _decisions(run: Run, approvals: Mapping[str, bool | str | Content], terms: Terms) -> list[Decision]:
-    waiting = {call.id: call for call in run.conversation.pending}
-    if unknown := approvals.keys() - waiting.keys():
-        raise ConversationError(f"no call awaits approval under the id {min(unknown)!r}")
-    return [_decision(call, approvals[key], terms) for key, call in waiting.items() if key in approvals]
-
-
-def _decision(call: ToolCall, verdict: bool | str | Content, terms: Terms) -> Decision:
-    if not isinstance(verdict, Content):
-        if verdict is True and terms.is_clients(call.tool):
-            raise ConversationError(f"{call.tool} is a client tool, so give its result as `Content`")
-        return decided(call.id, verdict)
-    if not terms.is_clients(call.tool):
-        raise ConversationError(f"{call.tool} is not a client tool, so it takes a decision and no result")
-    return Decision(call.id, True, result=tuple(plain_copy(list(verdict.blocks))), is_error=verdict.is_error)

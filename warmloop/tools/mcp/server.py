@@ -11,9 +11,8 @@ from types import NoneType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 from urllib.parse import urlsplit
 
-from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import ConfigError
-from warmloop.tools.tool import ToolServer
+from warmloop.tools.tool import NeedsApproval, ToolServer
 
 if TYPE_CHECKING:
     import httpx2
@@ -47,7 +46,7 @@ class ToolSettings(TypedDict, total=False):
     read_only: bool
     idempotent: bool
     keep_results: bool
-    needs_approval: bool | Callable[[Json], bool]
+    needs_approval: NeedsApproval
     timeout: float | None
 
 
