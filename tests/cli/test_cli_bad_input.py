@@ -57,6 +57,7 @@ def test_a_missing_key_is_named(cli, monkeypatch, arguments):
     [line] = err.splitlines()
     assert code == 2
     assert "ANTHROPIC_API_KEY" in line
+    assert "`warmloop emulate`" in line
 
 
 def test_a_bad_enable_tool_search_lists_the_good_values(cli, monkeypatch):

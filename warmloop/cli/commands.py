@@ -100,7 +100,8 @@ async def emulate(
     """Serve an emulator of the Messages API.
 
     Args:
-        script: A list of steps or a function that plays the model. By default it obeys `use TOOL {ARGUMENTS}`.
+        script: A list of steps or a function that plays the model. By default it finds a tool that fits the
+            prompt, and calls it if it only reads. `use TOOL {ARGUMENTS}` calls any tool.
         host: The address to listen on.
         port: The port to listen on, or 0 for a free one.
         thinking: Start each reply with a signed thinking block.

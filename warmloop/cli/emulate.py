@@ -1,7 +1,5 @@
 """The emulator as a server for any program. Its URL is the only thing on stdout, and appears once it is listening."""
 
-import json
-import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import cast
@@ -12,14 +10,15 @@ from warmloop.cli.options import load
 from warmloop.cli.terminal import say
 from warmloop.conversation.errors import ConfigError
 from warmloop.telemetry.legible import dollars
-from warmloop.testing import Clock, Emulator, Fault, Say, Script, Step, Turn, Use
+from warmloop.testing import Clock, Emulator, Fault, Script, Step
+from warmloop.testing.script.default import default_script
 
 
 async def serve(
     script: str | None, host: str, port: int, *, thinking: bool, faults: Sequence[str], aliases: Sequence[str]
 ) -> None:
     api = Emulator(
-        _script(script) if script else obey,
+        _script(script) if script else default_script,
         thinking=thinking,
         faults=map(_fault, faults),
         aliases=dict(map(_alias, aliases)),
@@ -40,18 +39,6 @@ async def serve(
         finally:
             refused = sum(request.refused for request in api.requests)
             say(f"Requests: {len(api.requests):,}. Refused: {refused:,}. Emulated cost: {dollars(api.cost)}.")
-
-
-def obey(turn: Turn) -> Step:
-    """A model for trying things by hand: it makes the call that it is told to, and says what came back."""
-    if turn.results:
-        return Say("\n".join(result.text for result in turn.results) or "Done.")
-    if not (order := re.fullmatch(r"use\s+(\S+)\s*(\{.*\})?", turn.prompt.strip(), re.DOTALL)):
-        return Say(f"You said: {turn.prompt[:1000]}")
-    try:
-        return Use(order[1], json.loads(order[2] or "{}"))
-    except ValueError as error:
-        return Say(f"The arguments are not valid JSON: {error}")
 
 
 def _script(reference: str) -> Script:

@@ -42,7 +42,10 @@ def as_our_errors(secrets: Collection[str]) -> Iterator[None]:
     except TypeError as error:
         if "authentication" not in str(error):
             raise
-        raise ConfigError("no API key: set ANTHROPIC_API_KEY, or give the agent a client with one") from error
+        raise ConfigError(
+            "no API key: set ANTHROPIC_API_KEY, or give the agent a client with one. "
+            "To try it with no key, start `warmloop emulate` and set the two variables that it prints"
+        ) from error
     except Exception as error:
         # A cloud client looks for its credentials only now, through the platform's own library.
         is_theirs = type(error).__module__.startswith(("botocore", "google.auth"))

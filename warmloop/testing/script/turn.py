@@ -1,10 +1,13 @@
 """What a script sees of a request. It knows no tool that the model could not know."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from warmloop.testing.api.blocks import text_of
+from pydantic_core import from_json
+
+from warmloop.testing.api.blocks import SCHEMA_LINE, text_of
 from warmloop.testing.api.prompt import Prompt
 from warmloop.testing.api.wire import Json
 
@@ -79,3 +82,14 @@ class Turn:
                 case {"type": "tool_removal", "tool": {"name": name}}:
                     shown.pop(name, None)
         return shown
+
+    @cached_property
+    def definitions(self) -> dict[str, Json]:
+        """The definition of each tool in `shown`, with its `description` and `input_schema`."""
+        known = {name: block.data for name in self.shown if (block := self._prompt.definition(name))}
+        for block in self._prompt.context:
+            for line in SCHEMA_LINE.findall(text_of(block.data)) if block.quoted else ():
+                with suppress(ValueError):  # It was cut short.
+                    definition = from_json(line)
+                    known.setdefault(definition["name"], definition)
+        return {name: known[name] for name in self.shown if name in known}
