@@ -18,7 +18,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    """Those that open with a file's name are whole programs, which test_tutorial.py runs."""
+    return re.findall(r"^```python\n(?!# \w+\.py\n)(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def the_readers_own(tmp_path):
