@@ -10,7 +10,7 @@ import anyio
 from cyclopts import Parameter
 
 from warmloop.cli.exits import Exit
-from warmloop.cli.options import Files, Reference, Rules, load
+from warmloop.cli.options import Files, Folders, Reference, Rules, load
 from warmloop.cli.terminal import console
 from warmloop.conversation.errors import ConfigError
 from warmloop.policies.permissions import Permissions, read_rules
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 class SourceFlags:
     mcp_config: Files = ()
     """A file of MCP servers, such as .mcp.json, which are started to list their tools. May be repeated."""
+    skills: Folders = ()
+    """A folder of Agent Skills, alone or beside --mcp-config. May be repeated."""
     agent: Reference = None
     """An Agent, a Catalog or a list of tools."""
     catalog: Files = ()
@@ -66,11 +68,13 @@ def _configured(flags: SourceFlags) -> tuple[Catalog, Permissions]:
     from warmloop.tools.catalog import Catalog
     from warmloop.tools.mcp import mcp_servers
     from warmloop.tools.quality.jsonl import read_catalog
+    from warmloop.tools.skill import skills
 
-    if sum(map(bool, (flags.mcp_config, flags.agent, flags.catalog))) != 1:
-        raise ConfigError("say where the tools are with one of --mcp-config, --agent and --catalog")
-    if flags.mcp_config:
-        return Catalog(server for path in flags.mcp_config for server in mcp_servers(path)), Permissions()
+    if sum(map(bool, (flags.mcp_config or flags.skills, flags.agent, flags.catalog))) != 1:
+        raise ConfigError("say where the tools are with one of --mcp-config, --agent and --catalog, or with --skills")
+    if flags.mcp_config or flags.skills:
+        servers = (server for path in flags.mcp_config for server in mcp_servers(path))
+        return Catalog([*servers, *skills(*flags.skills)]), Permissions()
     if not flags.agent:
         return Catalog(tool for path in flags.catalog for tool in read_catalog(path)), Permissions()
     loaded = load(flags.agent)

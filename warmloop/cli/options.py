@@ -22,9 +22,10 @@ if TYPE_CHECKING:
 Reference: TypeAlias = Annotated[str | None, Parameter(metavar="MODULE:NAME")]
 File: TypeAlias = Annotated[Path | None, Parameter(metavar="FILE")]
 Files: TypeAlias = Annotated[tuple[Path, ...], Parameter(metavar="FILE", show_default=False)]
+Folders: TypeAlias = Annotated[tuple[Path, ...], Parameter(metavar="FOLDER", show_default=False)]
 Rules: TypeAlias = Annotated[tuple[str, ...], Parameter(metavar="RULE", show_default=False)]
 
-_NOT_SETTINGS = ("agent", "mcp_config", "allow", "deny", "semantic", "profile")
+_NOT_SETTINGS = ("agent", "mcp_config", "skills", "allow", "deny", "semantic", "profile")
 
 
 @Parameter(name="*")
@@ -34,6 +35,8 @@ class AgentFlags:
     """An Agent of your own, which the other flags then change."""
     mcp_config: Files = ()
     """A file of MCP servers, such as .mcp.json. May be repeated."""
+    skills: Folders = ()
+    """A folder of Agent Skills, such as .agents/skills. May be repeated."""
     allow: Rules = ()
     """Run these tools without asking, as in `'mcp__git__*'`. May be repeated."""
     deny: Rules = ()
@@ -122,13 +125,15 @@ def _extend(agent: Agent[Any], flags: AgentFlags, settings: dict[str, Any]) -> A
     from warmloop.tools.catalog import Catalog
     from warmloop.tools.mcp import mcp_servers
     from warmloop.tools.profile import Profile
+    from warmloop.tools.skill import skills
 
     servers = [server for path in flags.mcp_config for server in mcp_servers(path)]
-    if servers and isinstance(agent.tools, Catalog):
-        raise ConfigError(f"{flags.agent} has a Catalog of its own, so --mcp-config can't add to it; add them there")
+    if (servers or flags.skills) and isinstance(agent.tools, Catalog):
+        flag = "--mcp-config" if servers else "--skills"
+        raise ConfigError(f"{flags.agent} has a Catalog of its own, so {flag} can't add to it; add them there")
     catalog = agent.catalog
-    if servers:
-        catalog = Catalog([*catalog, *catalog.servers, *servers], semantic=agent.semantic)
+    if servers or flags.skills:
+        catalog = Catalog([*catalog, *catalog.servers, *servers, *skills(*flags.skills)], semantic=agent.semantic)
     return replace(
         agent,
         tools=catalog.with_embeddings() if flags.semantic else catalog,

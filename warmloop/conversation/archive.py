@@ -47,12 +47,14 @@ class Record:
 class Archive:
     records: dict[str, Record] = field(default_factory=dict)
     """Oldest first. A result has the id of its call."""
+    kept: dict[str, Json] = field(default_factory=dict)
+    """By id, the arguments of each call that succeeded and whose result is to be kept."""
     version: int = 0
     """Goes up when a record loses something or gets another id, but not when one is added."""
     _prompts: list[str] = field(default_factory=list)
     """The ids of the latest run's prompt, and of the messages that steered it."""
-    _tools: dict[str, str] = field(default_factory=dict)
-    """For each call in the latest reply whose result the model will see."""
+    _calls: dict[str, tuple[str, Json]] = field(default_factory=dict)
+    """The tool and the arguments of each call in the latest reply whose result the model will see."""
     _is_cancelled: bool = False
     """Whether the latest run is. A message that it left unread becomes a prompt only afterwards."""
     _last_reply: int = -1
@@ -75,12 +77,14 @@ class Archive:
                 if blocks := entry.blocks:
                     self._last_reply = position
                 calls = (each for each in blocks if each["type"] == "tool_use" and not is_from_container(each))
-                self._tools = {each["id"]: _tool_of(each) for each in calls}
+                self._calls = {each["id"]: _as_meant(each) for each in calls}
                 self._put(f"reply_{position}", Record(position, "reply", list(filter(_is_worth_finding, blocks))))
-            case Answer() if entry.call_id in self._tools:
+            case Answer() if entry.call_id in self._calls:
+                tool, arguments = self._calls[entry.call_id]
                 blocks = [] if entry.sources else list(entry.content)  # a copy would outlive a withdrawal
-                record = Record(position, "result", blocks, entry.shown or (), self._tools[entry.call_id])
-                self._put(entry.call_id, record)
+                self._put(entry.call_id, Record(position, "result", blocks, entry.shown or (), tool))
+                if entry.is_kept and not entry.is_error:
+                    self.kept[entry.call_id] = arguments
 
     def _mark_run(self, *, is_cancelled: bool) -> None:
         self._is_cancelled = is_cancelled
@@ -160,13 +164,13 @@ def _without_last_line(page: Json) -> str:
     return str(page.get("text", "")).rpartition("\n[")[0]
 
 
-def _tool_of(call: Json) -> str:
+def _as_meant(call: Json) -> tuple[str, Json]:
     wrapped = unwrap(call["input"]) if call["name"] == CALL_TOOL_NAME else None
-    return wrapped[0] if wrapped else str(call["name"])
+    return wrapped or (call["name"], call["input"])
 
 
 def _is_worth_finding(block: Json) -> bool:
     """Every search would find its own query first."""
     if block["type"] == "tool_use":
-        return _tool_of(block) not in (HISTORY_TOOL_NAME, READ_TOOL_NAME)
+        return _as_meant(block)[0] not in (HISTORY_TOOL_NAME, READ_TOOL_NAME)
     return not (block["type"] in (*THINKING, "compaction") or is_server_search(block))

@@ -59,7 +59,7 @@ class Catalog(Memoizing):
         if semantic and ranker is not None:
             raise ConfigError("A ranker replaces the built-in ranking, so it can't be used with `semantic`.")
         given, self.servers = _sort_out(tools)
-        directory: dict[str, str | None] = {tool.server: None for tool in given if tool.server}
+        directory: dict[str, str | None] = {tool.server: tool.server_description for tool in given if tool.server}
         directory |= {server.name: server.description for server in self.servers}
         directory |= descriptions or {}
         self.directory: Mapping[str, str | None] = MappingProxyType(dict(sorted(directory.items())))

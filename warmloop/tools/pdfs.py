@@ -1,5 +1,6 @@
-"""The size and the text of a PDF, for one that may be too long to show to the model."""
+"""A PDF as a block, and its size and text, for one that may be too long to show to the model."""
 
+import base64
 import hashlib
 import io
 import time
@@ -7,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
+
+from warmloop.conversation.encoding import Json
 
 if TYPE_CHECKING:
     from pypdf import PdfReader
@@ -21,6 +24,14 @@ _FREE_BYTES = 100_000
 _MOST_INFLATION = 50
 _MOST_STREAM_BYTES = 20_000_000
 _STREAM_KINDS = ("zlib", "lzw", "run_length", "brotli", "ascii85", "array_based_stream")
+
+
+def pdf_blocks(data: bytes) -> list[Json]:
+    """A block for a PDF. Nothing if it is none, or is cut short or encrypted, which the API rejects."""
+    if not (data.startswith(b"%PDF-") and b"%%EOF" in data[-2048:] and b"/Encrypt" not in data):
+        return []
+    source = {"type": "base64", "media_type": "application/pdf", "data": base64.b64encode(data).decode()}
+    return [{"type": "document", "source": source}]
 
 
 def pdf_tokens(data: bytes) -> int | None:

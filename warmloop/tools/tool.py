@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Any, Generic, TypeAlias
+from typing import Any, ClassVar, Generic, TypeAlias
 
 from typing_extensions import TypeVar
 
@@ -93,7 +93,7 @@ class Tool:
     idempotent: bool = False
     """It may run again when the outcome of a call is unknown."""
     keep_results: bool = False
-    """Its results are never cleared, and stay in the context until a summary replaces them."""
+    """Its results are never cleared, and the latest come back after a summary."""
     timeout: float | None = None
     """Seconds, in place of the agent's `tool_timeout`."""
     needs_approval: NeedsApproval = False
@@ -109,6 +109,8 @@ class Tool:
     """The real name, which permission rules, hooks, events and traces use."""
     wire_name: str = field(init=False, repr=False)
     """The id, or a stable alias where the API would refuse it."""
+    server_description: ClassVar[str | None] = None
+    """What the directory says of the group, for a kind of tool that has its own."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -130,6 +132,10 @@ class Tool:
             return "needs_approval must be a bool or a plain function, not an async one"
         # Without examples the schema is read on first use, so that a large catalog costs little to define.
         return self.flaw if self.input_examples else None
+
+    def keeps_result(self, arguments: Json) -> bool:
+        """Whether `keep_results` applies to this call."""
+        return self.keep_results
 
     @cached_property
     def wire(self) -> WireTool:

@@ -21,6 +21,7 @@ from warmloop.runtime.calls.results import failure
 from warmloop.runtime.calls.scripts import run_script
 from warmloop.runtime.calls.search import search
 from warmloop.runtime.context.discovery import introductions, unseen
+from warmloop.runtime.context.kept_results import keep
 from warmloop.runtime.run import Run
 from warmloop.runtime.tasks import task_group
 from warmloop.tools import builtin, lookup
@@ -185,8 +186,8 @@ def _answer(run: Run, job: _Job, outcome: Outcome) -> Answer:
             run.record(Note(f"{call.tool}: {remarks[1]}"))
         return Answer(call.id, (text_block(text_of(content.blocks) or "null"),), content.is_error)
     answer = results.answer(call.id, content, run.settings.max_result_tokens)
-    if job.tool and job.tool.keep_results:
-        answer = replace(answer, is_kept=True)
+    if job.tool and job.tool.keeps_result(job.call.arguments):
+        answer = keep(run.state, job.tool.id, job.call.arguments, answer)
     if job.tool and isinstance(outcome.exception, InvalidArgumentsError):
         answer = replace(answer, found=tuple(unseen(run.state, [job.tool], quotes_count=True)))
     # The API's own search loads a tool with no result of ours that could have introduced its server.

@@ -1,6 +1,6 @@
 """The prefix is built from what is configured, and is replaced only when the application or the endpoint forces it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from warmloop.conversation.blocks import HISTORY_TOOL_NAME, notice
@@ -14,6 +14,7 @@ from warmloop.runtime.session import Session
 from warmloop.runtime.settings import Settings
 from warmloop.tools import builtin, lookup
 from warmloop.tools.schema.strict import mark_strict
+from warmloop.tools.skill import Skill
 from warmloop.tools.tool import Tool
 
 
@@ -34,12 +35,14 @@ async def wanted_delivery(session: Session, prefix: Prefix | None) -> Delivery:
 
 
 def _is_small(session: Session, most_tokens: int | None) -> bool:
-    deferrable = (
-        tool.wire.tokens
-        for tool in session.catalog
-        if not (tool.pinned or session.settings.permissions.denies(tool)) and session.definition(tool)
-    )
-    return is_small(deferrable, most_tokens)
+    def deferrable() -> Iterator[Tool]:
+        denies = session.settings.permissions.denies
+        return (tool for tool in session.catalog if not (tool.pinned or denies(tool)) and session.definition(tool))
+
+    if not is_small((tool.wire.tokens for tool in deferrable()), most_tokens):
+        return False
+    # A folder of skills grows as a server's list does, and the prefix is to stay as it is.
+    return most_tokens is not None or not any(isinstance(tool, Skill) for tool in deferrable())
 
 
 def may_step_down(settings: Settings[Any]) -> bool:

@@ -3,8 +3,10 @@
 from warmloop.conversation.blocks import HISTORY_TOOL_NAME
 from warmloop.conversation.encoding import estimate_tokens
 from warmloop.conversation.entries import Discovery, Preload
+from warmloop.conversation.rendering import render
 from warmloop.conversation.state import State
 from warmloop.policies.compaction import Compaction, within_budget
+from warmloop.runtime.context import kept_results
 from warmloop.runtime.context.discovery import available, introductions, unseen
 from warmloop.runtime.context.prefix import resident_tools
 from warmloop.runtime.run import Run
@@ -56,4 +58,9 @@ def _preload(run: Run) -> Preload | None:
     call_id = f"toolu_load_{len(run.conversation.entries)}"
     found = (*restored, *fresh, *recall)
     remarks = introductions(run.session.catalog, state, available(run, (each.tool for each in found)))
+    if kept_results.are_due(state):
+        room = run.session.model.window // 2 - render(state).tokens - sum(estimate_tokens(e.definition) for e in found)
+        if results := kept_results.restored(run, min(budget, room)):
+            remarks += results
+            notes.append("Some earlier results are given again, for reference. Don't repeat work that is done.")
     return Preload(call_id, found, " ".join([*notes, "Go on."]), "\n".join(remarks)) if notes else None

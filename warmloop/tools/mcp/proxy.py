@@ -26,7 +26,7 @@ from warmloop.tools.mcp.connections import Connections
 from warmloop.tools.mcp.results import ServerResult
 from warmloop.tools.profile import Profile
 from warmloop.tools.schema.wire import InvalidArgumentsError, WireTool
-from warmloop.tools.tool import Tool, ToolError
+from warmloop.tools.tool import Content, Tool, ToolError
 
 log = get_logger(__name__)
 
@@ -35,7 +35,7 @@ _RELAYED = ("content", "structuredContent")
 
 
 class Proxy:
-    """Serves a catalog of MCP servers to one client."""
+    """Serves a catalog of MCP servers and skills to one client."""
 
     def __init__(
         self, catalog: Catalog, permissions: Permissions, *, list_found: bool = False, profile: Profile | None = None
@@ -149,9 +149,10 @@ def _described(definition: Json, read_only: bool) -> types.Tool:
     return types.Tool(**plain_copy(definition), annotations=types.ToolAnnotations(read_only_hint=read_only))
 
 
-def _relayed(result: ServerResult, revision: str) -> types.CallToolResult:
+def _relayed(result: Content, revision: str) -> types.CallToolResult:
     """The result as it was sent, as far as the client's revision of MCP can take it."""
-    if not result.is_error:  # an error's blocks have had the config's secrets taken out
+    # An error's blocks have had the config's secrets taken out.
+    if isinstance(result, ServerResult) and not result.is_error:
         sent: Json = {"content": []}
         sent |= {key: result.sent[key] for key in _RELAYED if result.sent.get(key) is not None}
         with suppress(ValueError, RecursionError):

@@ -9,6 +9,7 @@ from typing import Any
 
 from warmloop.conversation.encoding import Json, to_text
 from warmloop.tools.images import image_blocks
+from warmloop.tools.pdfs import pdf_blocks
 from warmloop.tools.pixels import PixelBudget
 from warmloop.tools.tool import Content
 
@@ -110,19 +111,11 @@ def _binary(label: str, media_type: object, encoded: str, budget: PixelBudget, *
         data = base64.b64decode(encoded.rpartition(",")[2])  # some servers send a data: URL
     except ValueError:
         return [_text(f"[{label} not shown: its data is not base64]")]
-    if media and (image := image_blocks(data, budget)):
-        return image
-    if media and _is_readable_pdf(data):
-        source = {"type": "base64", "media_type": "application/pdf", "data": base64.b64encode(data).decode()}
-        return [{"type": "document", "source": source}]
+    if media and (blocks := image_blocks(data, budget) or pdf_blocks(data)):
+        return blocks
     if str(media_type).startswith("text/") or str(media_type).endswith(("json", "xml", "yaml")) or _is_text(data):
         return [_text(f"[{label}]\n{data.decode(errors='replace')}")]
     return [_text(f"[{label} not shown: {media_type or 'unknown type'}, {len(data):,} bytes]")]
-
-
-def _is_readable_pdf(data: bytes) -> bool:
-    """The API refuses one that is cut short or encrypted."""
-    return data.startswith(b"%PDF-") and b"%%EOF" in data[-2048:] and b"/Encrypt" not in data
 
 
 def _is_text(data: bytes) -> bool:
