@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[3]
 INSTALLED = ROOT / ".integration"
 INSTALLING = dict(os.environ)  # as it is before the fixtures take proxies out of it
 SUITE = "@modelcontextprotocol/conformance@0.2.0-alpha.12"
-# Extensions to the protocol that we don't have. docs/mcp.md names them.
+# Extensions to the protocol that we don't have. docs/internals.md names them.
 UNSUPPORTED = re.compile(r"auth/(client-credentials-jwt|enterprise-managed-authorization|dpop.*|wif-.*)|sep-2640-.*")
 OLD_SERVER = """
 from mcp.server.fastmcp import FastMCP
