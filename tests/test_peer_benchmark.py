@@ -16,6 +16,7 @@ sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 from peers import bills, speed, workloads
 from peers.model import LANGCHAIN_HITS, ScriptedModel
 from peers.systems import FLOOR, SYSTEMS
+from peers.trial import start
 from peers.workloads import Exchange, Round, Step
 
 WARMLOOP, SDK = SYSTEMS["warmloop"], replace(SYSTEMS["sdk"], pins=None)
@@ -117,7 +118,35 @@ def test_settings_reach_the_agent_and_show_in_the_bytes_sent():
     [catalog] = workloads.catalogs(None, [60])
     system = WARMLOOP.with_options(settings={"delivery": "eager"})
 
-    measured = speed.measure(system, catalog, repeats=1)
+    [measured] = speed.measure([system], catalog, most=1)
 
     schemas = json.dumps([row["input_schema"] for row in catalog.tools], separators=(",", ":"))
-    assert 1000 * measured.kilobytes > len(schemas)
+    requests = measured["CPU per task, ms"] / measured["CPU per request, ms"]
+    assert 1000 * measured["KB per task"] > requests * len(schemas)
+
+
+def test_a_thread_sends_a_fraction_of_the_bytes():
+    [catalog] = workloads.catalogs(None, [150])
+
+    threaded, plain = speed.measure([SDK, SDK.with_options(thread=False)], catalog, most=1)
+
+    assert 5 * threaded["KB per task"] < plain["KB per task"]
+
+
+def test_a_recorded_wait_lapses_a_peers_cache_and_lets_warmloop_refresh_its_own():
+    turns = [("prompt", 0, 20_000, 100), ("result", 10, 540, 140), ("result", 400, 1_040, 60), ("prompt", 30, 10, 20)]
+    trace = {"prefix": 1_000, "turns": [dict(zip(("after", "gap", "input", "output"), t, strict=True)) for t in turns]}
+    workload = workloads.coding([trace])
+
+    def play(system):
+        with start(system, workload, thinking=True) as trial:
+            assert trial.play(workload.tasks[0]).error is None
+        trial.api.assert_healthy()
+        requests = [each for each in trial.api.requests if each.usage and not each.is_probe]
+        return [(each.time - requests[0].time, each.usage["cache_read_input_tokens"] > 20_000) for each in requests]
+
+    assert play(SDK) == [(0, False), (10, True), (410, False), (440, True)]
+    first, second, (refreshed_at, was_warm), *rest = play(WARMLOOP.with_options(settings={"cache_ttl": "5m"}))
+    assert [first, second, *rest] == [(0, False), (10, True), (410, True), (440, True)]
+    assert was_warm
+    assert 110 < refreshed_at < 310

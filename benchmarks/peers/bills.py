@@ -9,20 +9,14 @@ from dataclasses import dataclass, field, replace
 
 from long_conversation import PATTERNS
 
-from peers.systems import EVERYTHING, FLOOR, System
+from peers.systems import FLOOR, System
 from peers.tables import table
 from peers.trial import start
 from peers.workloads import Workload
 from warmloop.testing import Fault
-from warmloop.testing.api.wire import count_tokens
 
-DEFAULT_TRIGGER = 150_000
-PEER_SETTINGS = {
-    "5 minutes, at 150K (default)": {"ttl": "5m", "compact_at": DEFAULT_TRIGGER},
-    "1 hour, at 150K": {"ttl": "1h", "compact_at": DEFAULT_TRIGGER},
-    "1 hour, at 50K": {"ttl": "1h", "compact_at": 50_000},
-}
-OUR_SETTINGS = {"its own, at 150K (default)": {}, "its own, at 50K": {"compact_at": 50_000}}
+TRIGGERS = (150_000, 50_000)
+TTLS = {"5m": "5 minutes", "1h": "1 hour"}
 PROXIES = {"Rejects deferral": Fault.REJECT_DEFERRAL, "Strips deferral": Fault.SILENT_STRIP}
 TASKS_BEHIND_PROXIES = 12
 
@@ -32,7 +26,6 @@ class Outcome:
     tasks: int
     finished: int
     bill: float
-    requests: int
     samples: int
     searches: int
     summaries: int
@@ -50,29 +43,20 @@ class Outcome:
         return f"${self.bill:.2f}"
 
 
-def measure(
-    system: System,
-    workload: Workload,
-    pauses: Sequence[float] = (),
-    faults: Sequence[Fault] = (),
-    *,
-    is_told: bool = True,
-) -> Outcome:
+def measure(system: System, workload: Workload, faults: Sequence[Fault] = (), *, is_told: bool = True) -> Outcome:
     errors, by_task = [], {}
-    with start(system, workload, faults, is_told=is_told) as trial:
+    with start(system, workload, is_told=is_told, faults=faults, thinking=True) as trial:
         for number, task in enumerate(workload.tasks):
             before = trial.api.cost
-            if error := trial.play(task, pauses).error:
+            if error := trial.play(task).error:
                 errors.append(error)
             else:
                 by_task[number] = trial.api.cost - before
     if errors:
         print(f"{system.title} failed {len(errors)}, the first with {json.dumps(errors[0][:300])}", file=sys.stderr)
-    api, model, tasks = trial.api, trial.model, len(workload.tasks)
-    outcome = Outcome(
-        tasks, len(by_task), api.cost, len(api.requests), model.samples, model.searches, model.summaries, by_task
-    )
-    print(f"  {outcome}", file=sys.stderr)
+    model, tasks = trial.model, len(workload.tasks)
+    outcome = Outcome(tasks, len(by_task), trial.api.cost, model.samples, model.searches, model.summaries, by_task)
+    print(f"{system.title}, {workload.title}: {outcome}", file=sys.stderr)
     return outcome
 
 
@@ -96,51 +80,63 @@ def separate_tasks(pool: Executor, systems: Sequence[System], workloads: Sequenc
             if systems[0].is_ours and system.is_peer and both:
                 share = f"{first.above(floor, both) / each.above(floor, both):.2f}"
             bills = f"${each.bill:.2f}", f"${each.above(floor, each.by_task):.3f}", share
-            rows.append([system.title, each.finished, *bills, each.samples, each.requests, each.searches])
+            rows.append([system.title, each.finished, *bills, each.samples, each.searches])
         calls = sum(len(exchange.steps) for task in workload.tasks for exchange in task)
         caption = f"{workload.title}: {len(workload.tasks)} tasks, {calls} calls, {len(workload.tools):,} tools:"
         bill_columns = ["Bill", "Above the floor", "warmloop / this"]
-        yield table(caption, ["", "Finished", *bill_columns, "Model calls", "Requests", "Searches"], rows)
+        yield table(caption, ["", "Finished", *bill_columns, "Model calls", "Searches"], rows)
 
 
 def long_conversation(pool: Executor, systems: Sequence[System], workload: Workload, seed: int) -> str:
-    conversation = tuple(exchange for task in workload.tasks for exchange in task)
-    workload = replace(workload, title="one conversation", tasks=[conversation])
     rng = random.Random(f"human {seed}")
-    pauses = [PATTERNS["human"](rng, index) for index in range(len(conversation))]
-    past_the_tools = {"ttl": "1h", "compact_at": DEFAULT_TRIGGER + count_tokens(list(workload.tools))}
-    entrants = []
-    for system in systems:
-        own = {"1 hour, at 150K past the tools": past_the_tools} if system == EVERYTHING else OUR_SETTINGS
-        settings = PEER_SETTINGS if system.is_peer else own
-        entrants += [(name, system.with_options(**options), pauses) for name, options in settings.items()]
-    entrants.append(("never lapses, at 150K", FLOOR.with_options(compact_at=DEFAULT_TRIGGER), [0] * len(pauses)))
-    futures = [pool.submit(measure, system, workload, waits) for _, system, waits in entrants]
-    results = [(name, system, future.result()) for (name, system, _), future in zip(entrants, futures, strict=True)]
-    rows = [[system.title, name, each.cost, each.samples, each.summaries] for name, system, each in results]
-    default, hour, _ = PEER_SETTINGS
-    our_default, our_tuned = OUR_SETTINGS
-    comparisons = {
-        "defaults": (our_default, default),
-        "our default, their best at 150K": (our_default, default, hour),
-        "our default, their best of all": (our_default, *PEER_SETTINGS),
-        "ours at 50K, their best of all": (our_tuned, *PEER_SETTINGS),
-    }
-    for title, names in comparisons.items():
-        if share := _share_of_best((system, each) for name, system, each in results if name in names):
-            rows.append(["warmloop / best peer", title, share, "", ""])
+    exchanges = (exchange for task in workload.tasks for exchange in task)
+    conversation = tuple(replace(each, pause=PATTERNS["human"](rng, index)) for index, each in enumerate(exchanges))
+    pauses = [each.pause for each in conversation]
     breaks, absences = sum(300 < pause < 3600 for pause in pauses), sum(pause >= 3600 for pause in pauses)
     caption = (
         f"{len(pauses)} prompts in one conversation, with {breaks} pauses of 5 to 60 minutes and {absences} longer:"
     )
-    return table(caption, ["", "Cache, and compaction", "Bill", "Model calls", "Summaries"], rows)
+    return _by_setting(pool, systems, replace(workload, title="one conversation", tasks=[conversation]), caption)
+
+
+def coding(pool: Executor, systems: Sequence[System], workload: Workload) -> str:
+    """Nothing is searched for, so one mode of each library stands for all."""
+    libraries: dict[str, System] = {}
+    for system in systems:
+        libraries.setdefault(system.driver, replace(system, title=system.title.partition(" `")[0]))
+    requests = sum(len(exchange.rounds) + 1 for task in workload.tasks for exchange in task)
+    caption = f"{len(workload.tasks)} of {workload.title}, with {requests:,} recorded requests:"
+    return _by_setting(pool, list(libraries.values()), workload, caption)
+
+
+def _by_setting(pool: Executor, systems: Sequence[System], workload: Workload, caption: str) -> str:
+    """Each system at each trigger of compaction, and each peer with each TTL. Equal rows are joined."""
+    entrants = [
+        system.with_options(ttl=ttl) if ttl else system
+        for system in systems
+        for ttl in (TTLS if system.is_peer else [None])
+    ]
+    started = [
+        [pool.submit(measure, each.with_options(compact_at=at), workload) for at in TRIGGERS] for each in entrants
+    ]
+    results = [(each, [future.result() for future in futures]) for each, futures in zip(entrants, started, strict=True)]
+    alike: dict[tuple[object, ...], list[str]] = {}
+    for system, outcomes in results:
+        cells = (cell for each in outcomes for cell in (each.cost, each.summaries))
+        alike.setdefault((TTLS.get(system.options.get("ttl"), "its own"), *cells), []).append(system.title)
+    rows = [[", ".join(titles), *cells] for cells, titles in alike.items()]
+    for ttl, title in TTLS.items():
+        rivals = [(system, outcomes) for system, outcomes in results if system.options.get("ttl", ttl) == ttl]
+        shares = [_share_of_best((system, each[at]) for system, each in rivals) for at in range(len(TRIGGERS))]
+        if any(shares):
+            rows.append(["warmloop / best peer", title, *(cell for share in shares for cell in (share, ""))])
+    columns = (column for at in TRIGGERS for column in (f"Bill, compacting at {at // 1000}K", "Summaries"))
+    return table(caption, ["", "Cache", *columns], rows)
 
 
 def proxies(pool: Executor, systems: Sequence[System], workload: Workload) -> str:
     workload = replace(workload, tasks=workload.tasks[:TASKS_BEHIND_PROXIES])
-    started = [
-        [pool.submit(measure, system, workload, (), [fault]) for fault in PROXIES.values()] for system in systems
-    ]
+    started = [[pool.submit(measure, system, workload, [fault]) for fault in PROXIES.values()] for system in systems]
     rows = [
         [system.title, *(future.result().cost for future in futures)]
         for system, futures in zip(systems, started, strict=True)

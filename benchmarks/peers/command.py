@@ -2,8 +2,8 @@
 
     python benchmarks/peers [DATA] [--parts PART ...] [--systems NAME ...] [--set NAME=VALUE]
 
-DATA is as for recall.py. Without it, the tools and tasks are generated. Each peer is installed under
-.integration/peers on first use. Progress goes to stderr.
+DATA is as for recall.py. Without it, the tools and tasks are generated, and `coding` is left out. Each peer is
+installed under .integration/peers on first use. Progress goes to stderr.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from peers import bills, profiles, speed, workloads
 from peers.drivers.serving import MODEL
 from peers.systems import EVERYTHING, SYSTEMS, System
 
-PARTS = ("speed", "tasks", "profile", "long", "proxies")
+PARTS = ("speed", "tasks", "profile", "long", "coding", "proxies")
 
 
 def setting(text: str) -> tuple[str, Any]:
@@ -39,7 +39,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
     parser.add_argument("--sizes", nargs="+", type=int, default=[60, 1_000, 10_000], help="of catalog, for speed")
-    parser.add_argument("--seed", type=int, default=1, help="of the long conversation's pauses")
+    parser.add_argument("--seed", type=int, default=1, help="of the long conversation's pauses, and of the traces")
+    parser.add_argument("--traces", type=int, default=20, help="how many of the recorded coding traces to draw")
     parser.add_argument("--set", type=setting, action="append", default=[], help="a setting of warmloop's Agent")
     parser.add_argument("--settings", type=Path, help="a Python file whose SETTINGS go to warmloop's Agent")
     return parser.parse_args(arguments)
@@ -61,30 +62,32 @@ def sections(options: argparse.Namespace) -> Iterator[str]:
     ours = {"settings": dict(options.set), "settings_file": options.settings and str(options.settings.resolve())}
     chosen = (system for name, system in SYSTEMS.items() if name in options.systems)
     systems = [system.with_options(**ours) if system.is_ours else system for system in chosen]
-    searchers = [system for system in systems if system != EVERYTHING]
     for system in systems:
         system.install()
     yield conditions(systems)
     if options.set or options.settings:
         yield f"warmloop is not at its defaults: {ours}\n"
     if "speed" in options.parts:
-        yield "### Speed and memory\n"
-        yield from speed.tables(searchers, list(workloads.catalogs(options.data, options.sizes)))
-    if set(options.parts) == {"speed"}:
-        return
-    task_sets = workloads.task_sets(options.data)
+        for workload in workloads.catalogs(options.data, options.sizes):
+            yield speed.compare([system for system in systems if system != EVERYTHING], workload)
+    if set(options.parts) != {"speed"}:
+        # A thread changes no price, so each library is billed as it comes.
+        yield from bill_tables(options, [system for system in systems if "thread" not in system.options])
+
+
+def bill_tables(options: argparse.Namespace, systems: Sequence[System]) -> Iterator[str]:
+    task_sets, searchers = workloads.task_sets(options.data), [system for system in systems if system != EVERYTHING]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
         if "tasks" in options.parts:
-            yield "### The bill for separate tasks\n"
             yield from bills.separate_tasks(pool, systems, task_sets)
-        if "profile" in options.parts and systems[0].is_ours:
-            yield "### With a profile\n"
-            yield from profiles.tables(pool, systems[0], task_sets)
+        if "profile" in options.parts:
+            for ours in (system for system in systems if system.is_ours):
+                yield from profiles.tables(pool, ours, task_sets)
         if "long" in options.parts:
-            yield "### The bill for a long conversation\n"
-            yield bills.long_conversation(pool, systems, task_sets[0], options.seed)
+            yield bills.long_conversation(pool, searchers, task_sets[0], options.seed)
+        if "coding" in options.parts and options.data:
+            yield bills.coding(pool, searchers, workloads.coding_sample(options.data, options.traces, options.seed))
         if "proxies" in options.parts:
-            yield "### Behind faulty proxies\n"
             yield bills.proxies(pool, searchers, task_sets[0])
 
 

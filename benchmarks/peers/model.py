@@ -13,6 +13,7 @@ from peers.workloads import Exchange, Round, Step
 from warmloop.testing import Call, Reply, Say, Search, Turn
 
 LANGCHAIN_HITS = "Found tools. Run one with call_tool(name, arguments):\n"
+SUMMARY_CHARS = 5_000
 WIDER_LIMITS = (20, 100)
 NAMES_BY_SERVER = re.compile(r"^([\w.-]+): ([\w., -]+)$", re.MULTILINE)
 
@@ -45,12 +46,13 @@ class ScriptedModel:
             self._listed.clear()
             self._named.clear()
 
-    def forget(self, turn: Turn) -> None:
-        """A summary takes the searches so far out of the context."""
+    def forget(self, turn: Turn) -> Say:
+        """Write a summary, which takes the searches so far out of the context."""
         self.summaries += 1
         self._asked.clear()
         self._listed.clear()
         self._named.clear()
+        return Say(f"<summary>{self.summaries} {'s' * SUMMARY_CHARS}</summary>")
 
     def __call__(self, turn: Turn) -> Say | Reply:
         self.samples += 1

@@ -1,74 +1,85 @@
-"""CPU, bytes, start-up and memory as the catalog grows. One trial runs at a time, so that none disturbs another."""
+"""CPU, bytes, start-up and memory for one catalog.
+
+One system works at a time, and they take turns task by task, so that a slow spell of the machine falls on all alike.
+"""
 
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from operator import attrgetter
-from statistics import fmean, median
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
+from typing import TypeVar
 
 from peers.systems import System
 from peers.tables import figure, table
 from peers.trial import Report, Trial, start
-from peers.workloads import Exchange, Task, Workload
+from peers.workloads import Task, Workload
 
-MOST_REPEATS = 15
-ENOUGH_CPU_SECONDS = 2
+MOST_TASKS, TASK_SECONDS = 21, 2.5
+MOST_STARTS, START_SECONDS = 4, 6.0
+MOST_PACED_TASKS, MOST_PACED_TOOLS = 5, 100
+"""Pacing adds the same to a request whatever the catalog, so it is measured on small ones only."""
 
-CAPTIONS = {
-    "at_once": "CPU per request in ms, with each stream sent at once",
-    "paced": "CPU per request in ms, with streams paced",
-    "wordy": "CPU per request in ms, with streams paced and ten times the text",
-    "per_task": "CPU per task in ms, with each stream sent at once",
-    "kilobytes": "KB per request",
-    "first_request": "Seconds from the start of the process to the first turn's request",
-    "first_task": "CPU seconds from the start of the process to the end of the first task",
-    "megabytes": "Peak memory in MB",
-}
+Figures = dict[str, float]
 
 
 @dataclass(frozen=True)
-class Speed:
-    at_once: float
-    paced: float
-    wordy: float
-    per_task: float
-    kilobytes: float
+class Start:
+    """A fresh process's first task, which pays for imports, indexes and probes."""
+
     first_request: float
-    first_task: float
-    megabytes: float
+    cpu: float
 
 
-def measure(system: System, workload: Workload, repeats: int = MOST_REPEATS) -> Speed:
-    """The first conversation pays for imports, indexes and probes, so it counts only towards start-up."""
+SampleT = TypeVar("SampleT", Start, Report)
+
+
+def measure(systems: Sequence[System], workload: Workload, most: int = MOST_TASKS) -> list[Figures]:
+    """A task's CPU is a median, which keeps the garbage collector in. A start does fixed work, so it is a minimum."""
     [task] = workload.tasks
-    with start(system, workload) as trial:
-        first = _finish(trial, task)
-        first_request = trial.api.first_turn_arrived - trial.started
-        at_once = _repeat(trial, task, repeats)
-        sizes = [request.size for request in trial.api.requests]
-        trial.api.paced = True
-        paced = _repeat(trial, task, min(repeats, 5))
-        wordy = _repeat(trial, tuple(map(_wordy, task)), min(repeats, 3))
-    per_task, per_paced_task, per_wordy_task = (
-        1000 * median(report.cpu for report in each) for each in (at_once, paced, wordy)
-    )
-    speed = Speed(
-        at_once=per_task / len(sizes),
-        paced=per_paced_task / len(sizes),
-        wordy=per_wordy_task / len(sizes),
-        per_task=per_task,
-        kilobytes=fmean(sizes) / 1000,
-        first_request=first_request,
-        first_task=first.cpu_so_far,
-        megabytes=at_once[0].megabytes,
-    )
-    print(f"  {speed}", file=sys.stderr)
-    return speed
+    with ExitStack() as stack:
+        trials, starts = [], []
+        for system in systems:
+            trials.append(stack.enter_context(start(system, workload)))
+            starts.append([_first(trials[-1], task)])
+        samplers = [partial(_finish, trial, task) for trial in trials]
+        tasks = _take_turns(samplers, [[] for _ in trials], most, TASK_SECONDS)
+        sizes = [[request.size for request in trial.api.requests] for trial in trials]
+        for trial in trials:
+            trial.api.paced = True
+        most_paced = min(most, MOST_PACED_TASKS) if len(workload.tools) <= MOST_PACED_TOOLS else 0
+        paced = _take_turns(samplers, [[] for _ in trials], most_paced, TASK_SECONDS)
+    restarts = [partial(_restart, system, workload) for system in systems]
+    starts = _take_turns(restarts, starts, min(most, MOST_STARTS), START_SECONDS)
+    return list(map(_figures, starts, tasks, paced, sizes))
 
 
-def _wordy(exchange: Exchange) -> Exchange:
-    rounds = tuple(replace(each, chars=10 * each.chars) for each in exchange.rounds)
-    return replace(exchange, rounds=rounds, answer_chars=10 * exchange.answer_chars)
+def _take_turns(
+    samplers: Sequence[Callable[[], SampleT]], samples: list[list[SampleT]], most: int, seconds: float
+) -> list[list[SampleT]]:
+    """Add to each system's samples in turn, while one more is likely to fit in so many seconds of its CPU."""
+    for _ in range(most):
+        for sample, taken in zip(samplers, samples, strict=True):
+            spent = [each.cpu for each in taken]
+            if not spent or (len(spent) < most and sum(spent) + min(spent) <= seconds):
+                taken.append(sample())
+    return samples
+
+
+def _figures(starts: list[Start], tasks: list[Report], paced: list[Report], sizes: list[int]) -> Figures:
+    def milliseconds(reports: list[Report]) -> float:
+        return 1000 * median(report.cpu for report in reports)
+
+    return {
+        "CPU per request, ms": milliseconds(tasks) / len(sizes),
+        **({"Paced": milliseconds(paced) / len(sizes)} if paced else {}),
+        "CPU per task, ms": milliseconds(tasks),
+        "KB per task": sum(sizes) / 1000,
+        "First request, s": min(each.first_request for each in starts),
+        "First task, CPU s": min(each.cpu for each in starts),
+        "Peak MB": tasks[0].megabytes,
+    }
 
 
 def _finish(trial: Trial, task: Task) -> Report:
@@ -78,18 +89,22 @@ def _finish(trial: Trial, task: Task) -> Report:
     return report
 
 
-def _repeat(trial: Trial, task: Task, repeats: int) -> list[Report]:
-    reports: list[Report] = []
-    while len(reports) < repeats and sum(report.cpu for report in reports) < ENOUGH_CPU_SECONDS:
-        reports.append(_finish(trial, task))
-    return reports
+def _first(trial: Trial, task: Task) -> Start:
+    cpu = _finish(trial, task).cpu_so_far
+    return Start(trial.api.first_turn_arrived - trial.started, cpu)
 
 
-def tables(systems: Sequence[System], workloads: Sequence[Workload]) -> Iterator[str]:
-    by_size = [[measure(system, workload) for system in systems] for workload in workloads]
-    for name, caption in CAPTIONS.items():
-        columns = [list(map(attrgetter(name), speeds)) for speeds in by_size]
-        rows = [[system.title, *map(figure, values)] for system, *values in zip(systems, *columns, strict=True)]
-        if len(systems) > 1 and systems[0].is_ours:
-            rows.append(["Best peer / warmloop", *(f"{min(peers) / ours:.2f}" for ours, *peers in columns)])
-        yield table(f"{caption}:", ["", *(workload.title for workload in workloads)], rows)
+def _restart(system: System, workload: Workload) -> Start:
+    with start(system, workload) as trial:
+        return _first(trial, workload.tasks[0])
+
+
+def compare(systems: Sequence[System], workload: Workload) -> str:
+    print(f"Timing {workload.title}", file=sys.stderr)
+    measured = measure(systems, workload)
+    speeds = [each.values() for each in measured]
+    rows = [[system.title, *map(figure, speed)] for system, speed in zip(systems, speeds, strict=True)]
+    if len(systems) > 1 and systems[0].is_ours:
+        ratios = (f"{min(peers) / ours:.2f}" for ours, *peers in zip(*speeds, strict=True))
+        rows.append(["Best peer / warmloop", *ratios])
+    return table("", [workload.title, *measured[0]], rows)

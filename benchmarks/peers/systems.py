@@ -60,7 +60,9 @@ FLOOR = System("Floor", "sdk_runner", options={"load": "used"})
 SYSTEMS = {
     "warmloop": System("warmloop", "warmloop_agent"),
     "sdk": System("SDK tool runner", "sdk_runner", "sdk"),
+    "sdk-unthreaded": System("SDK tool runner, no thread", "sdk_runner", "sdk", {"thread": False}),
     "pydantic-ai": System("pydantic-ai", "pydantic_agent", "pydantic-ai"),
+    "pydantic-ai-threaded": System("pydantic-ai, with a thread", "pydantic_agent", "pydantic-ai", {"thread": True}),
     "langchain-dispatch": System("LangChain `dispatch`", "langchain_agent", "langchain", {"loading": "dispatch"}),
     "langchain-native": System("LangChain `native`", "langchain_agent", "langchain", {"loading": "native"}),
     "everything": EVERYTHING,

@@ -3,9 +3,8 @@
 import asyncio
 import json
 import subprocess
-import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,12 +16,11 @@ from starlette.types import Message, Receive, Scope, Send
 from peers.model import ScriptedModel
 from peers.systems import HERE, System
 from peers.workloads import Exchange, Task, Workload
-from warmloop.testing import Emulator, Fault
+from warmloop.testing import Emulator
 from warmloop.testing.app import App
 from warmloop.testing.server import Server
 
 SECONDS_PER_EVENT = 0.001
-SECONDS_PER_PROMPT = 20
 
 
 class PacedEmulator(Emulator):
@@ -68,38 +66,45 @@ class Trial:
     process: "subprocess.Popen[str]"
     started: float
 
-    def play(self, task: Task, pauses: Sequence[float] = ()) -> Report:
-        """Run one conversation to its end or its first error. `pauses` are the seconds before its prompts."""
+    def play(self, task: Task) -> Report:
+        """Run one conversation to its end or its first error."""
         used = sorted({step.name for exchange in task for step in exchange.steps})
         for index, exchange in enumerate(task):
-            self.api.clock.advance(pauses[index] if pauses else SECONDS_PER_PROMPT)
             if (report := self._ask(exchange, used, opens=index == 0)).error:
                 break
         return report
 
     def _ask(self, exchange: Exchange, used: list[str], *, opens: bool) -> Report:
+        clock = self.api.clock
+        clock.advance(exchange.pause)
         self.model.begin(exchange, opens=opens)
-        calls = [{"name": step.name, "result_chars": step.result_chars} for step in exchange.steps]
-        self.tell(prompt=exchange.prompt, opens=opens, calls=calls, used=used, now=self.api.clock())
+        calls = [{"name": s.name, "result_chars": s.result_chars, "seconds": s.seconds} for s in exchange.steps]
+        self.tell(prompt=exchange.prompt, opens=opens, calls=calls, used=used, now=clock())
+        while "now" in (message := self._listen()):  # A call takes time.
+            clock.advance(message["now"] - clock())
+            self.tell(now=clock())
+        return Report(**message)
+
+    def _listen(self) -> Any:
         assert self.process.stdout
         if not (line := self.process.stdout.readline()):
             raise RuntimeError(f"the driver stopped: {self.process.args}")
-        return Report(**json.loads(line))
+        return json.loads(line)
 
     def tell(self, **message: Any) -> None:
         print(json.dumps(message), file=self.process.stdin, flush=True)
 
 
 @contextmanager
-def start(system: System, workload: Workload, faults: Iterable[Fault] = (), *, is_told: bool = True) -> Iterator[Trial]:
+def start(system: System, workload: Workload, *, is_told: bool = True, **emulator: Any) -> Iterator[Trial]:
     model = ScriptedModel(is_told=is_told)
-    with TemporaryDirectory() as home, PacedEmulator(model, summary=model.forget, faults=faults) as api:
+    with TemporaryDirectory() as home, PacedEmulator(model, summary=model.forget, **emulator) as api:
         catalog = Path(home, "tools.jsonl")
         catalog.write_text("".join(f"{json.dumps(row)}\n" for row in workload.tools))
         command, started = [system.python, "-m", f"peers.drivers.{system.driver}"], time.perf_counter()
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen(command, cwd=HERE.parent, env={"HOME": home}, text=True, **pipes) as process:
             trial = Trial(api, model, process, started)
-            trial.tell(url=api.url, system=workload.system, catalog=str(catalog), options=system.options)
+            task = {"system": workload.system, "catalog": str(catalog), "is_coding": workload.is_coding}
+            trial.tell(url=api.url, options=system.options, **task)
             yield trial
-    print(f"{system.title}, {workload.title}: {time.perf_counter() - started:.0f} s", file=sys.stderr)

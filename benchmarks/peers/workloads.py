@@ -8,8 +8,9 @@ import json
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, islice, product
+from itertools import groupby, islice, pairwise, product, starmap
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import catalog_size
@@ -17,12 +18,16 @@ from recall import read, read_tools
 
 from warmloop import Tool
 from warmloop.testing.api.toolset import read_tool
-from warmloop.testing.api.wire import ApiError
+from warmloop.testing.api.wire import BYTES_PER_TOKEN, ApiError
 from warmloop.tools.schema.wire import InvalidArgumentsError, UnusableToolError
 
 Json = dict[str, Any]
 
-SYSTEM = "You are a careful assistant. Use the tools to do what the user asks, then say what you did."
+SYSTEM = "Answer briefly. " * 500
+SECONDS_PER_PROMPT = 20
+LONGER_THAN_ANY_CACHE = 2 * 3600
+CALL_TOKENS = 40
+"""About what a call and its result take beside their text."""
 UNRECORDED_CHARS = 200
 LONGEST_QUERY = 500  # The API's search takes no more.
 
@@ -35,6 +40,7 @@ class Step:
     result_chars: int
     short_name: str = ""
     """As `server/name`."""
+    seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,8 @@ class Exchange:
     prompt: str
     rounds: tuple[Round, ...]
     answer_chars: int = UNRECORDED_CHARS
+    pause: float = SECONDS_PER_PROMPT
+    """The seconds before the prompt."""
 
     @property
     def steps(self) -> list[Step]:
@@ -67,6 +75,7 @@ class Workload:
     tools: Sequence[Json]
     tasks: Sequence[Task]
     system: str = SYSTEM
+    is_coding: bool = False
 
 
 def as_row(tool: Tool) -> Json:
@@ -154,6 +163,35 @@ def task_sets(data: Path | None) -> list[Workload]:
     ]
 
 
+def coding(traces: Sequence[Json]) -> Workload:
+    """Traces have the size and the time of each request. One tool does all of the work, behind the median prefix."""
+
+    def chars(tokens: float) -> int:
+        return max(int(tokens * BYTES_PER_TOKEN), 1)
+
+    def as_round(call: Json, result: Json) -> Round:
+        step = Step("work", {}, "", chars(result["input"] - CALL_TOKENS), seconds=result["gap"])
+        return Round((step,), chars(call["output"] - CALL_TOKENS))
+
+    def exchanges(number: int, trace: Json) -> Iterator[Exchange]:
+        starts = [index for index, turn in enumerate(trace["turns"]) if turn["after"] == "prompt"]
+        for start, end in pairwise([*starts, None]):
+            turns = trace["turns"][start:end]
+            prompt = f"{number}.{start} ".ljust(chars(turns[0]["input"]), "p")
+            pause = turns[0]["gap"] if start else LONGER_THAN_ANY_CACHE
+            yield Exchange(prompt, tuple(starmap(as_round, pairwise(turns))), chars(turns[-1]["output"]), pause)
+
+    tool = as_row(Tool("work", "Do the next step.", {"type": "object"}, str))
+    tasks = [tuple(exchanges(*each)) for each in enumerate(traces)]
+    system = "s" * chars(median(trace["prefix"] for trace in traces))
+    return Workload("`coding-traces`", [tool], tasks, system, is_coding=True)
+
+
+def coding_sample(data: Path, count: int, seed: int) -> Workload:
+    traces = list(read(data, "dev/coding-traces"))
+    return coding(random.Random(seed).sample(traces, min(count, len(traces))))
+
+
 def catalogs(data: Path | None, sizes: Sequence[int]) -> Iterator[Workload]:
     """The task of catalog_size.py, among more and more tools."""
     if data is None:
@@ -172,4 +210,4 @@ def catalogs(data: Path | None, sizes: Sequence[int]) -> Iterator[Workload]:
         tools = [as_row(tool) for tool in islice(acceptable(shuffled), size)]
         # Each call comes with a few sentences, which make a stream of some 25 events.
         task = (Exchange("Go", tuple(replace(each, chars=400) for each in rounds), 600),)
-        yield Workload(f"{len(tools):,} tools", tools, [task], catalog_size.SYSTEM)
+        yield Workload(f"{len(tools):,} tools", tools, [task])

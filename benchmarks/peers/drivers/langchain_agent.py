@@ -24,7 +24,7 @@ async def system(setup: Setup) -> AsyncIterator[Ask]:
             description=row["description"],
             args_schema=row["input_schema"],
             coroutine=setup.handler(row["name"]),
-            extras={"defer_loading": True},
+            extras=None if setup.is_coding else {"defer_loading": True},
         )
         for row in setup.tools()
     ]
@@ -39,12 +39,10 @@ async def system(setup: Setup) -> AsyncIterator[Ask]:
         return await handler(request.override(tool=request.tool or by_name.get(request.tool_call["name"])))
 
     # A catalog given as a function, with a hook to run its tools, is much faster than registering them all.
-    middleware = [
-        run_unregistered,
-        ToolSearchMiddleware(loading=setup.options["loading"], searchable_tools=lambda state, runtime: tools),
-        AnthropicPromptCachingMiddleware(ttl=setup.ttl),
-    ]
-    agent = create_agent(model, [], system_prompt=setup.system, middleware=middleware)
+    search = ToolSearchMiddleware(loading=setup.options["loading"], searchable_tools=lambda state, runtime: tools)
+    registered, middleware = (tools, []) if setup.is_coding else ([], [run_unregistered, search])
+    middleware.append(AnthropicPromptCachingMiddleware(ttl=setup.ttl))
+    agent = create_agent(model, registered, system_prompt=setup.system, middleware=middleware)
     history: list[Any] = []
 
     async def ask(prompt: str, opens: bool) -> None:

@@ -19,19 +19,21 @@ async def drain(context: RunContext[None], events: AsyncIterable[Any]) -> None:
 
 @asynccontextmanager
 async def system(setup: Setup) -> AsyncIterator[Ask]:
+    defers = not setup.is_coding
     tools = [
         Tool.from_schema(
-            setup.handler(row["name"]), row["name"], row["description"], row["input_schema"], defer_loading=True
+            setup.handler(row["name"]), row["name"], row["description"], row["input_schema"], defer_loading=defers
         )
         for row in setup.tools()
     ]
     compaction = [AnthropicCompaction(token_threshold=setup.options["compact_at"])] if setup.compaction else []
+    thread = {"anthropic_previous_message_id": "auto"} if setup.options.get("thread") else {}
     agent = Agent(
         AnthropicModel(MODEL, provider=AnthropicProvider(api_key=KEY, base_url=setup.url)),
         instructions=setup.system,
         tools=tools,
-        capabilities=[ToolSearch(), Caching(setup.ttl), *compaction],
-        model_settings={"max_tokens": MAX_TOKENS},
+        capabilities=[*([ToolSearch()] if defers else []), Caching(setup.ttl), *compaction],
+        model_settings={"max_tokens": MAX_TOKENS, **thread},
     )
     history: list[Any] = []
 

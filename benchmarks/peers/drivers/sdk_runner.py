@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from anthropic import AsyncAnthropic, beta_async_tool
+from anthropic import AsyncAnthropic, beta_async_tool, omit
 
 from peers.drivers.serving import KEY, MAX_TOKENS, MAX_TURNS, MODEL, Ask, Setup, serve
 
@@ -13,7 +13,7 @@ SEARCH = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm
 
 @asynccontextmanager
 async def system(setup: Setup) -> AsyncIterator[Ask]:
-    load = setup.options.get("load")
+    load = "all" if setup.is_coding else setup.options.get("load")
     tools = {
         row["name"]: beta_async_tool(
             setup.handler(row["name"]),
@@ -46,7 +46,7 @@ async def system(setup: Setup) -> AsyncIterator[Ask]:
             messages=list(messages),
             cache_control=marker,
             stream=True,
-            thread=False,  # It takes less CPU than a thread, and the emulator has none.
+            thread=setup.options.get("thread", omit),
             **compaction,
         )
         async for stream in runner:
