@@ -173,3 +173,15 @@ def test_the_model_hears_that_a_server_needs_a_login(web, api, cli, servers):
     api.script = [Search("act"), Say("Please log in.")]
     assert cli("run", "Go", *servers(web={"url": web.url})).code == 0
     assert "run: warmloop login web" in str(api.requests[-1].body["messages"][-1])
+
+
+@pytest.mark.parametrize("is_refreshed", [False, True])
+def test_a_refresh_token_that_the_server_quotes_is_hidden(web, cli, servers, act, is_refreshed):
+    cli("login", "web", *servers(web={"url": web.url}))
+    for answer in (lambda _: error(-32602, f"not {list(web.refresh)}"), lambda _: text(f"not {list(web.refresh)}")):
+        if is_refreshed:
+            web.access.clear()
+        web.answers["tools/call"] = answer
+        ended = act()
+        assert ended.out.endswith("not ['***']\n")
+        assert web.MARK not in ended.err

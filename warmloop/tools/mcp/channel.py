@@ -36,7 +36,7 @@ class Channel:
         self.reason: str | None = None
         self.stderr = b""
         self.credentials: dict[str, None] = {}
-        """The `Authorization` headers that were sent, oldest first."""
+        """The `Authorization` headers that were sent and their refresh tokens, oldest first."""
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:

@@ -13,9 +13,10 @@ from mcp.client.streamable_http import streamable_http_client
 
 from warmloop.tools.mcp.channel import MAX_MESSAGE_BYTES, Channel, Exchange, Outgoing, Rejection, current_exchange
 from warmloop.tools.mcp.faults import MessageTooLargeError, answered
+from warmloop.tools.mcp.login import refresh_token_of
 from warmloop.tools.mcp.server import Headers, McpServer
 
-_KEPT_CREDENTIALS = 4
+_KEPT_CREDENTIALS = 8
 _KEPT_BODY_BYTES = 16 * 1024
 _GAVE_UP = (408, 499)
 """A gateway sends these when it stops waiting, whatever the server has done by then."""
@@ -56,13 +57,14 @@ class _WatchedClient(httpx2.AsyncClient):
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
             event_hooks={"request": [self._note_credentials], "response": [_bound_body]},
         )
-        self._channel = channel
+        self._channel, self._url = channel, str(server.url)
         # After one failed POST the SSE transport sends nothing more, and tells nobody.
         self._fragile = server.transport == "sse"
 
     async def _note_credentials(self, request: httpx2.Request) -> None:
-        if sent := request.headers.get("authorization"):
-            self._channel.credentials = dict.fromkeys([*self._channel.credentials | {sent: None}][-_KEPT_CREDENTIALS:])
+        if (sent := request.headers.get("authorization")) and sent not in self._channel.credentials:
+            new = filter(None, (await refresh_token_of(self.auth, self._url), sent))
+            self._channel.credentials = dict.fromkeys([*self._channel.credentials, *new][-_KEPT_CREDENTIALS:])
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         posting = request.method == "POST"

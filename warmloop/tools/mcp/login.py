@@ -1,7 +1,7 @@
 """OAuth through the SDK. `log_in` opens a browser; a connection only sends and refreshes what that stored."""
 
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import anyio
 import httpx2
@@ -40,6 +40,18 @@ def auth_for(server: McpServer, memory: Memory) -> httpx2.Auth | None:
     if server.auth or not server.oauth or callable(server.headers):
         return server.auth
     return _user_auth(server, server.oauth.issuer, OptionalLogins())
+
+
+async def refresh_token_of(auth: httpx2.Auth | None, url: str) -> str | None:
+    """The refresh token that an `auth` has now. No request to the server carries it, but the server may know it."""
+    auth = auth.inner if isinstance(auth, _PromptingOnce) else auth
+    auth = auth.for_server(url) if isinstance(auth, BrowserAuth) else auth
+    if isinstance(auth, OAuthClientProvider):
+        return auth.context.current_tokens.refresh_token if auth.context.current_tokens else None
+    with suppress(OAuthError):
+        if isinstance(auth, UserAuth) and (tokens := await auth.get_tokens()):
+            return tokens.refresh_token
+    return None
 
 
 async def log_in(server: McpServer, scopes: Sequence[str] = ()) -> None:
@@ -119,14 +131,14 @@ class _PromptingOnce(httpx2.Auth):
     def __init__(self, server: McpServer, memory: Memory) -> None:
         assert server.auth
         assert server.url
-        self._auth, self._url, self._memory = server.auth, server.url, memory
+        self.inner, self._url, self._memory = server.auth, server.url, memory
 
     async def async_auth_flow(self, request: httpx2.Request) -> AsyncGenerator[httpx2.Request, httpx2.Response]:
         if self._memory.login_abandoned:
             request.headers["Authorization"] = f"Bearer {await self._stored_token()}"
             yield request
             return
-        async with aclosing(self._auth.async_auth_flow(request)) as flow:
+        async with aclosing(self.inner.async_auth_flow(request)) as flow:
             try:
                 step = await anext(flow)
                 while True:
@@ -138,7 +150,7 @@ class _PromptingOnce(httpx2.Auth):
                 raise
 
     async def _stored_token(self) -> str:
-        auth = self._auth.for_server(self._url) if isinstance(self._auth, BrowserAuth) else self._auth
+        auth = self.inner.for_server(self._url) if isinstance(self.inner, BrowserAuth) else self.inner
         if not isinstance(auth, UserAuth):
             raise AuthorizationRequiredError
         return await auth.get_access_token()

@@ -39,7 +39,7 @@ class Secrets(Redactor):
 
 
 class Tokens(Redactor):
-    """The tokens that a login or an `auth` has sent. Unlike a guessed secret, these are hidden in every answer."""
+    """The tokens that a login or an `auth` has used. Unlike a guessed secret, these are hidden in every answer."""
 
     def __init__(self, authorizations: Iterable[str]) -> None:
         super().__init__(token for each in authorizations for token in credentials_in({"authorization": each}))
