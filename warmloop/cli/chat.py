@@ -1,6 +1,5 @@
 """A conversation at the keyboard. Neither Ctrl-C nor a fault ends it: they end only the turn."""
 
-import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable
@@ -27,7 +26,7 @@ from warmloop.conversation.log import Conversation
 from warmloop.conversation.undo import without_last_prompt
 from warmloop.runtime.agent import Agent, RunOptions
 from warmloop.runtime.store import FileStore
-from warmloop.tools.cache import cache_dir
+from warmloop.tools.cache import cache_dir, with_home
 
 _LISTED_TOOLS = 40
 _HELP = """\
@@ -64,7 +63,6 @@ async def talk(flags: AgentFlags, file: Path | None, *, latest: bool, pick: bool
 class _Chat:
     def __init__(self, agent: Agent[Any], conversation: Conversation, store: FileStore | None) -> None:
         self.agent, self.conversation, self._store = agent, conversation, store
-        """What was spent before the last `/undo`."""
         self.commands: dict[str, Callable[[str], Awaitable[None]]] = {
             "/context": self._context,
             "/tools": self._tools,
@@ -152,7 +150,7 @@ class _Chat:
         print("Took back your last message and its answer. What tools did stays done.")
 
     async def _save(self, name: str) -> None:
-        path = anyio.Path(os.path.expanduser(name))  # noqa: ASYNC240, PTH111 (pathlib's raises on an unknown user)
+        path = anyio.Path(with_home(name))
         if not name or await path.exists():
             raise ConfigError("/save needs the name of a file that doesn't exist yet")
         store = FileStore(path)

@@ -37,6 +37,8 @@ async def instructions(tool):
         "\n\n" + CLEAN.rstrip(),
         CLEAN.replace("---\n", "---  \n", 2),
         CLEAN.replace("name: pdf\n", ""),
+        CLEAN.replace(": ", ":\xa0"),
+        CLEAN.replace("in forms.", "in\nwhen_to_use: forms."),
         CLEAN.replace("name: pdf", "# A comment\nname: 'pdf' # and another"),
         CLEAN.replace("name: pdf", "name: pdf\nargument-hint: [file] [pages]\nallowed-tools: Bash(git:*) Read"),
         CLEAN.replace("name: pdf", "name: pdf\ncompatibility: Needs: poppler\nmetadata:\n  description: x\n  v: 1.0"),
@@ -140,6 +142,8 @@ def test_a_skill_that_only_a_person_may_start_is_left_out(tmp_path):
 def test_a_wrong_folder_is_named(tmp_path, caplog):
     with pytest.raises(ConfigError, match=r"no folder of skills at .*skils"):
         skills(tmp_path / "skils")
+    with pytest.raises(ConfigError, match=r"no folder of skills at .*~no-such-user"):
+        skills("~no-such-user")
     with pytest.raises(ConfigError, match="must be a path, not a list"):
         skills([tmp_path])
     assert skills(tmp_path) == []

@@ -7,8 +7,9 @@ from pathlib import Path
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import ConfigError
 from warmloop.telemetry.logs import get_logger
+from warmloop.tools.cache import with_home
 from warmloop.tools.mcp import jsonc
-from warmloop.tools.mcp.entry import URL_KEYS, Entry, with_home
+from warmloop.tools.mcp.entry import URL_KEYS, Entry
 from warmloop.tools.mcp.restrictions import FileRules
 from warmloop.tools.mcp.server import McpServer
 

@@ -12,6 +12,7 @@ from dotenv import dotenv_values
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import ConfigError
 from warmloop.telemetry.logs import get_logger
+from warmloop.tools.cache import with_home
 from warmloop.tools.mcp.jsonc import TWICE
 from warmloop.tools.mcp.restrictions import restriction_on
 from warmloop.tools.mcp.secrets import is_sensitive
@@ -34,10 +35,6 @@ _TRANSPORTS: dict[str, Transport | None] = {
 _VARIABLE = re.compile(r"(?:\$\{(?:env:)?|\{env:)(?P<name>\w+|input:[\w.-]+|/)(?::-(?P<default>[^{}]*))?\}")
 _BARE_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)")
 _KINDS = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
-
-
-def with_home(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on a typo such as ~projects)
 
 
 class Entry:

@@ -45,7 +45,9 @@ def read_document(path: Path) -> Document:
         raise MalformedSkillError("it has no description")
     if not (instructions := text[closing.end() :].strip()):
         raise MalformedSkillError("it has no instructions after its front matter")
-    return Document(name, description, instructions, _line(fields, "disable-model-invocation").lower() != "true")
+    is_for_model = _line(fields, "disable-model-invocation").lower() not in ("true", "yes", "on")
+    when = _line(fields, "when_to_use") if isinstance(fields.get("when_to_use"), str) else ""
+    return Document(name, f"{description} {when}".rstrip(), instructions, is_for_model)
 
 
 def _text(path: Path) -> str:
@@ -66,7 +68,7 @@ def _fields(front_matter: str) -> dict[str, object]:
 
     if len(front_matter) > MAX_FRONT_MATTER:
         raise MalformedSkillError(f"its front matter has more than {MAX_FRONT_MATTER:,} characters")
-    source = _PROSE.sub(r"\1: >\n ", front_matter)
+    source = _PROSE.sub(r"\1: >\n ", front_matter.replace("\N{NO-BREAK SPACE}", " "))
     try:
         fields = yaml.load(source, yaml.CBaseLoader)  # which builds only strings, lists and dicts
     except yaml.MarkedYAMLError as error:

@@ -10,6 +10,7 @@ from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.typecheck import ArgumentTypeError
 from warmloop.telemetry.logs import get_logger
+from warmloop.tools.cache import with_home
 from warmloop.tools.skill.document import MalformedSkillError, read_document
 from warmloop.tools.skill.files import entries, listing, read_file
 from warmloop.tools.threads import in_thread
@@ -66,7 +67,7 @@ def _documents(folders: tuple[object, ...]) -> Iterator[Path]:
     for given in folders:
         if not isinstance(given, str | os.PathLike):
             raise ArgumentTypeError(f"a folder of skills must be a path, not a {type(given).__name__}")
-        folder = Path(given).expanduser().absolute()
+        folder = with_home(given).absolute()
         if not folder.is_dir():
             raise ConfigError(f"there is no folder of skills at {str(folder)!r}")
         # A path with ".." couldn't be compared with those that the model asks for.
