@@ -199,7 +199,7 @@ async def test_limits_and_bad_input_are_refused_with_their_cause(served, shop, m
         await client.say("c", "second")
         assert await refusal(b'{"content": "a"}') == "429 this conversation has 2 unfinished runs, which is the limit"
         await client.say("d", "third")
-        assert await refusal(b'{"content": "a"}', path="e") == "429 the queue is full, at 2 runs"
+        assert await refusal(b'{"content": "a"}', path="e") == "429 your queue is full, at 2 runs"
 
         lines = (await client.get("/metrics")).text.splitlines()
         figures = {line.split()[0]: float(line.split()[1]) for line in lines if not line.startswith("#")}

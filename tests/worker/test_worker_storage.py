@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import sqlite3
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from warmloop.conversation.log import VERSION as FORMAT_VERSION
 from warmloop.testing import Fail, Say
 from warmloop.worker import journal, schema, stored_conversations
 from warmloop.worker.database import Database, UnavailableError
+from warmloop.worker.migration import migrate
 from warmloop.worker.runs import Runs
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -30,7 +32,9 @@ def restore(version, file):
 
 def layout(file):
     with closing(sqlite3.connect(file)) as connection:
-        return sorted(connection.execute("SELECT name, sql FROM sqlite_master WHERE tbl_name LIKE 'warmloop%'"))
+        found = connection.execute("SELECT name, sql FROM sqlite_master WHERE tbl_name LIKE 'warmloop%'")
+        # A column that was added comes last.
+        return {name: sorted(re.split(r"\s*[,()]\s*", sql or "")) for name, sql in found}
 
 
 @sqlite_only
@@ -40,7 +44,7 @@ async def test_the_runs_in_a_stored_sample_go_on(version, served, tmp_path, shop
     restore(version, tmp_path / "warmloop.db")
     api.expect = {"rewrites": None}
     with closing(Database(f"sqlite:///{tmp_path}/new.db")) as new, new.transaction() as connection:
-        schema.create(connection)
+        migrate(connection)
 
     async with served() as client:
 
@@ -63,12 +67,20 @@ async def test_the_runs_in_a_stored_sample_go_on(version, served, tmp_path, shop
 async def test_either_database_is_migrated_from_schema_1(served, shop, database):
     async with served() as client:
         waiting = await client.ending(await client.say("old", "wire"))
-    query(database, "DROP TABLE warmloop_steers")
+    for part in ("TABLE warmloop_steers", "TABLE warmloop_ledger", "INDEX warmloop_paused_runs"):
+        query(database, f"DROP {part}")
+    for column in ("owner", "priority"):
+        query(database, f"DROP INDEX warmloop_runs_by_{column}")
+        query(database, f"ALTER TABLE warmloop_runs DROP COLUMN {column}")
     query(database, "UPDATE warmloop_version SET version = 1")
 
     async with served() as client:
+        assert [run["id"] for run in (await client.get("/v1/approvals")).json()["runs"]] == [waiting["id"]]
         await client.decide(waiting, True)
-        assert (await client.ending(waiting["id"]))["text"] == "wire done"
+        done = await client.ending(waiting["id"])
+        assert done["text"] == "wire done"
+        spent = (await client.get("/v1/usage")).json()
+        assert (spent["usage"], spent["cost"]) == (done["usage"], pytest.approx(done["cost"]))
     assert query(database, "SELECT version FROM warmloop_version") == [(schema.VERSION,)]
     assert query(database, "SELECT * FROM warmloop_steers") == []
 
@@ -118,6 +130,8 @@ async def test_a_provisional_bill_gives_way_to_the_real_one(ending, served, api,
             await client.ending(run_id)
     async with served() as client:
         run = await client.ending(run_id)
+        spent = (await client.get("/v1/usage")).json()
+        assert (spent["usage"], spent["cost"]) == (run["usage"], pytest.approx(run["cost"]))
     [log] = stored_conversations(database)
     assert [each.kind for each in log.entries if isinstance(each, SideRequest)] == ["discarded"]
     assert (run["status"], run["cost"]) == (

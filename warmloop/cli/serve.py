@@ -35,7 +35,7 @@ async def serve(
         host: The address to listen on.
         port: The port to listen on, or 0 for any that is free.
         concurrency: The most runs at once on each worker. By default, 100.
-        max_queued: Refuse messages while this many runs wait. By default, 10,000.
+        max_queued: Refuse a principal's messages while this many of its runs wait. By default, 10,000.
         max_body_bytes: Refuse larger requests. By default, 8 MiB.
         drain_seconds: How long runs get to end after SIGTERM, before they are left to others. By default, 20.
     """
@@ -57,7 +57,9 @@ async def serve(
         "max_body_bytes": max_body_bytes,
         "drain_seconds": drain_seconds,
     }
-    worker = replace(worker, **{name: value for name, value in given.items() if value is not None})
+    for name, value in given.items():
+        if value is not None:
+            setattr(worker, name, value)  # on the worker itself, which its hooks may refer to
 
     _log_as_json()
     async with serving(worker, host, port) as url:

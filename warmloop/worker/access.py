@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -41,6 +41,16 @@ class Principal:
     def of(cls, value: object) -> Self:
         return cls(json.dumps(value, sort_keys=True, separators=(",", ":")))
 
+    @property
+    def value(self) -> Any:
+        return json.loads(self.json)
+
+    @property
+    def name(self) -> str:
+        """For the log: a string as it is, and any other principal as JSON."""
+        value = self.value
+        return "operator" if value is None else value if isinstance(value, str) else self.json
+
     @cached_property
     def owner(self) -> str:
         return self.scoped("")
@@ -53,19 +63,31 @@ OPERATOR = Principal.of(None)
 """Whoever holds the worker's own token. No hook can return it."""
 
 
-async def ask_hook(hook: Callable[[Request], object], request: Request) -> Principal:
-    """An empty value is a refusal too, or all whom the hook doesn't know would get in and share one principal."""
+async def call_hook(name: str, hook: Callable[..., object], *arguments: object) -> object:
+    """What a hook of the application's, sync or async, says about a request."""
     try:
-        found = hook(request)
-        if principal := await found if inspect.isawaitable(found) else found:
-            return Principal.of(principal)
+        found = hook(*arguments)
+        return await found if inspect.isawaitable(found) else found
     except HTTPException:
         raise
     except Exception as error:
-        # The server would log its text, which may well quote the credentials.
-        log.error("`authenticate` raised %s, or gave a principal that is not JSON.", type(error).__name__)
-        raise RefusalError(503, "the request's credentials could not be checked") from None
-    raise RefusalError(401, "the request's credentials are missing or not valid")
+        raise _unchecked(f"`{name}` raised {type(error).__name__}.") from None
+
+
+def _unchecked(cause: str) -> RefusalError:
+    """The server would log an exception's text, which may well quote the credentials."""
+    log.error(cause)
+    return RefusalError(503, "the request's credentials could not be checked")
+
+
+async def authenticated(hook: Callable[[Request], object], request: Request) -> Principal:
+    """An empty value is a refusal too, or all whom the hook doesn't know would get in and share one principal."""
+    if not (principal := await call_hook("authenticate", hook, request)):
+        raise RefusalError(401, "the request's credentials are missing or not valid")
+    try:
+        return Principal.of(principal)
+    except (TypeError, ValueError):
+        raise _unchecked("`authenticate` gave a principal that is not JSON.") from None
 
 
 class BearerToken:

@@ -21,22 +21,24 @@ from warmloop.tools.threads import in_thread
 from warmloop.worker import conversations as reading
 from warmloop.worker import origins
 from warmloop.worker.access import Principal, RefusalError
-from warmloop.worker.runs import Runs, Submission, run_with_key, unfinished_runs
+from warmloop.worker.approvals import Approvers
+from warmloop.worker.runs import Submission, run_with_key, unfinished_runs
 from warmloop.worker.schema import Row, conversations
 from warmloop.worker.shapes import NAME
 from warmloop.worker.watch import Watch
 
 
-async def serve(request: Request, caller: Principal, agent: Agent, runs: Runs, watch: Watch) -> Response:
+async def serve(request: Request, caller: Principal, agent: Agent, approvers: Approvers, watch: Watch) -> Response:
     given = await read_request(request)
     if not re.fullmatch(NAME, given.thread_id):
         raise RefusalError(422, f"threadId must match {NAME}")
-    return await respond(given, _Thread(runs, watch, caller, given), agent)
+    return await respond(given, _Thread(approvers, watch, caller, given), agent)
 
 
 class _Thread:
-    def __init__(self, runs: Runs, watch: Watch, caller: Principal, request: RunAgentInput) -> None:
-        self._runs, self._watch, self._database, self._caller = runs, watch, watch.database, caller
+    def __init__(self, approvers: Approvers, watch: Watch, caller: Principal, request: RunAgentInput) -> None:
+        self._approvers, self._runs, self._database = approvers, approvers.runs, approvers.database
+        self._watch, self._caller = watch, caller
         self._name, last = request.thread_id, [each.model_dump() for each in request.messages[-1:]]
         self._key = f"ag-ui:{digest([self._name, request.run_id, last])}"
         """So that copies of one request make one run."""
@@ -76,7 +78,7 @@ class _Thread:
     async def start(self, plan: Plan, conversation: Conversation) -> None:
         if plan.content is None:
             run = self._unfinished[0]
-            await self._database.write(self._runs.approve, self._caller, run.id, plan.answers)
+            await self._approvers.decide(self._caller, run.id, plan.answers)
             self._followed = run.id, run.last_event
         else:
             fork = None if plan.fork_before is None else await in_thread(conversation.entries_to_json, 0)
@@ -84,7 +86,7 @@ class _Thread:
                 self._caller, self._name, plan.content, self._key, {}, {**plan.options, "approvals": plan.answers}
             )
             self._followed = await self._database.write(self._submit, message, fork), 0
-        self._runs.engine.wake()
+            self._runs.engine.wake()
 
     def _submit(self, connection: sa.Connection, message: Submission, fork: Sequence[str] | None) -> str:
         """The thread's id goes to a fork, and its parent stays under another."""

@@ -12,6 +12,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
 from fastapi.routing import APIRoute
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from pydantic import AwareDatetime
 from starlette.types import Scope
 
 from warmloop.conversation.encoding import to_bytes
@@ -22,8 +23,9 @@ from warmloop.runtime.agent import Agent
 from warmloop.runtime.output import JsonSchema
 from warmloop.tools.content import prompt_content
 from warmloop.tools.threads import in_thread
-from warmloop.worker import conversations, detail, limits, origins, shapes
+from warmloop.worker import conversations, detail, ledger, limits, origins, shapes
 from warmloop.worker.access import OPERATOR, Principal, RefusalError
+from warmloop.worker.approvals import Approvers
 from warmloop.worker.database import Database, UnavailableError
 from warmloop.worker.runs import Runs, Submission, delete_conversation
 from warmloop.worker.upkeep import GAUGES
@@ -37,6 +39,7 @@ class Backend:
     identify: Callable[[Request], Awaitable[Principal]]
     database: Database
     runs: Runs
+    approvers: Approvers
     watch: Watch
     max_body_bytes: int
     agent: Agent[Any]
@@ -85,6 +88,8 @@ def _problems(causes: dict[int, str]) -> dict[int | str, dict[str, Any]]:
 Running = Annotated[Backend, Depends(_backend)]
 Caller = Annotated[Principal, Depends(_principal)]
 Name = Annotated[str, Path(alias="id", pattern=f"^{shapes.NAME}$")]
+After = Annotated[str, Query(pattern=f"^({shapes.NAME})?$", description="`next` of the page before")]
+Limit = Annotated[int, Query(ge=1, le=1000)]
 
 _UNAVAILABLE = _problems({503: "The database or the worker is unavailable"})
 _MISSING = _problems({404: "It doesn't exist, or belongs to another principal"})
@@ -116,7 +121,9 @@ async def check_readiness(backend: Running) -> shapes.Health:
 @guarded.post(
     "/v1/conversations/{id}/messages",
     status_code=202,
-    responses=_BAD_BODY | _MISSING | _problems({409: "The key belongs to another message", 429: "The queue is full"}),
+    responses=_BAD_BODY
+    | _MISSING
+    | _problems({409: "The key belongs to another message", 429: "The caller's queue is full"}),
 )
 async def send_message(
     name: Name,
@@ -198,21 +205,34 @@ async def cancel_run(run_id: Name, backend: Running, caller: Caller) -> shapes.A
 @guarded.post(
     "/v1/runs/{id}/approvals",
     status_code=202,
-    responses=_BAD_BODY | _MISSING | _problems({409: "No such call awaits approval"}),
+    responses=_BAD_BODY | _MISSING | _problems({403: "The caller may not approve it", 409: "No such call is waiting"}),
 )
 async def decide_calls(run_id: Name, body: shapes.Approvals, backend: Running, caller: Caller) -> shapes.Accepted:
-    """For each waiting call's id: true, false, or the reason for a refusal. The same run then goes on."""
-    await backend.database.write(backend.runs.approve, caller, run_id, body.approvals)
-    backend.runs.engine.wake()
+    """For each waiting call's id: true, false, the reason for a refusal, or a verdict. The same run then goes on."""
+    await backend.approvers.decide(caller, run_id, body.model_dump()["approvals"])
     return shapes.Accepted(run_id=run_id)
+
+
+@guarded.get("/v1/approvals")
+async def list_approvals(
+    backend: Running, caller: Caller, after: After = "", limit: Limit = 100
+) -> shapes.ApprovalPage:
+    """The runs with calls that the caller may decide, oldest first."""
+    return await backend.approvers.awaiting(caller, after, limit)
+
+
+@guarded.get("/v1/usage")
+async def get_usage(
+    backend: Running, caller: Caller, since: AwareDatetime | None = None, until: AwareDatetime | None = None
+) -> shapes.Spending:
+    """What the caller has spent, in deleted conversations too. The period is widened to whole quarters of an hour."""
+    with _as_invalid():
+        return await backend.database.read(ledger.spending, caller, since, until)
 
 
 @guarded.get("/v1/conversations")
 async def list_conversations(
-    backend: Running,
-    caller: Caller,
-    after: Annotated[str, Query(pattern=f"^({shapes.NAME})?$", description="`next` of the page before")] = "",
-    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    backend: Running, caller: Caller, after: After = "", limit: Limit = 100
 ) -> shapes.ConversationPage:
     """The caller's conversations, in the order of their ids."""
     return await backend.database.read(conversations.page, caller, after, limit)
@@ -264,7 +284,7 @@ async def speak_ag_ui(request: Request, backend: Running, caller: Caller) -> Res
         from warmloop.worker import ag_ui
     except ConfigError as error:
         raise RefusalError(501, str(error)) from None
-    return await ag_ui.serve(request, caller, backend.agent, backend.runs, backend.watch)
+    return await ag_ui.serve(request, caller, backend.agent, backend.approvers, backend.watch)
 
 
 @guarded.get("/metrics", include_in_schema=False)

@@ -152,8 +152,7 @@ class Attempt:
         given = json.loads(run.input or "{}")
         await self._bring_up_to_date(run, stored[0], has_prompt="content" in given)
         del stored  # or the log would be held twice for the whole run
-        chosen = self._shop.run_options(json.loads(run.principal))
-        options = await chosen if inspect.isawaitable(chosen) else chosen
+        options = await self._persist(lambda: self._options_for(run))  # the hook may ask for the principal's usage
         options = {**with_input(options, given), "store": self, "on_event": self._hear}
         options["resumed_after"], self._started = run.seconds, anyio.current_time() - run.seconds
         output = await in_thread(JsonSchema, given["output_schema"]) if "output_schema" in given else None
@@ -164,7 +163,12 @@ class Attempt:
             result = await run_durably(
                 self._shop.agent, given.get("content"), self._conversation, options, output, self._inbox
             )
-        return Ending(result.status, result.text, result.pending, output=result.output)
+        for_client = tuple(call.id for call in result.pending if self._conversation.state.terms.is_clients(call.tool))
+        return Ending(result.status, result.text, result.pending, output=result.output, for_client=for_client)
+
+    async def _options_for(self, run: Row) -> RunOptions[Any]:
+        chosen = self._shop.run_options(json.loads(run.principal))
+        return await chosen if inspect.isawaitable(chosen) else chosen
 
     async def _pass_steers(self) -> None:
         """One that the run is too far along to take stays in its table, and queues the run again."""

@@ -149,15 +149,15 @@ class Engine:
         if self.is_taking_jobs:
             DBOS.wake_queue(_NAME)
 
-    def enqueue(self, connection: sa.Connection, conversation: str, *, is_resumed: bool) -> str:
-        """Add a job, if and when the transaction commits. Runs that have begun go before those that haven't."""
+    def enqueue(self, connection: sa.Connection, conversation: str, priority: int) -> str:
+        """Add a job, if and when the transaction commits. Jobs start by priority, lowest first, and then by age."""
         job = f"{conversation}/{uuid.uuid4().hex}"
         options = EnqueueOptions(
             workflow_name=_NAME,
             queue_name=_NAME,
             workflow_id=job,
             app_version=_VERSION,
-            priority=1 if is_resumed else 2,
+            priority=priority,
         )
         self._client.enqueue_in_transaction(connection, options)
         self._expects_job = True

@@ -18,8 +18,8 @@ import sqlalchemy as sa
 from warmloop.conversation.entries import Answer, Decision, Entry, Prompt, Reply, SideRequest, Steer
 from warmloop.conversation.errors import WarmloopError
 from warmloop.conversation.log import entry_to_json
-from warmloop.conversation.usage import Total, Usage
-from warmloop.worker import steering
+from warmloop.conversation.usage import Bill, Total, Usage
+from warmloop.worker import ledger, steering
 from warmloop.worker.schema import Row, conversations, entries, events, runs
 from warmloop.worker.shapes import StoredEvent, as_json
 
@@ -43,6 +43,7 @@ class Progress:
     """What the database holds of a run."""
 
     run: str
+    owner: str
     conversation: str
     job: str
     log_length: int
@@ -57,8 +58,7 @@ class Progress:
     """Those that were waiting at the last write, if a call may start next. It must not wait for a poll to see them."""
 
     def after(self, new_entries: Sequence[Entry], event_count: int, provisional: SideRequest | None) -> Self:
-        bills = (entry.bill for entry in new_entries if isinstance(entry, Reply | SideRequest))
-        total = Total.of([self, *bills])
+        total = Total.of([self, *_bills(new_entries)])
         has_advanced = any(isinstance(entry, Answer) and not entry.is_error for entry in new_entries)
         return replace(
             self,
@@ -79,12 +79,12 @@ def claim(connection: sa.Connection, job: str, max_stalls: float) -> tuple[Row |
         return run, None
     last_entry = connection.scalar(_LAST_ENTRY, {"of": run.conversation})
     length, number, attempt = 0 if last_entry is None else last_entry + 1, run.last_event + 1, run.attempts + 1
-    changes = {"status": "running", "attempts": attempt, "log_length": length, "last_event": number}
+    changes = {"status": "running", "priority": None, "attempts": attempt, "log_length": length, "last_event": number}
     connection.execute(_UPDATE, {"of_job": job, **changes})
     started = {"run": run.id, "number": number, "name": "run_started", "data": as_json({"attempt": attempt})}
     connection.execute(_ADD_EVENTS, started)
     usage = Usage(**json.loads(run.usage))
-    return run, Progress(run.id, run.conversation, job, length, number, usage, run.cost, run.stalls)
+    return run, Progress(run.id, run.owner, run.conversation, job, length, number, usage, run.cost, run.stalls)
 
 
 def set_head(connection: sa.Connection, conversation: str, head: str) -> None:
@@ -120,7 +120,8 @@ def append(
         if run and (run.log_length, run.last_event) == (after.log_length, after.last_event):
             return after
         raise SupersededError("this worker no longer has the run")
-    if provisional or (before.provisional and lines):
+    replaced = before.provisional if provisional or lines else None
+    if provisional or replaced:
         connection.execute(_DROP_PROVISIONAL, {"of": before.conversation, "at": before.log_length})
     if lines := [*lines, entry_to_json(provisional)] if provisional else lines:
         placed = enumerate(lines, before.log_length)
@@ -131,11 +132,16 @@ def append(
     if new_events:
         numbered = enumerate(new_events, before.last_event + 1)
         connection.execute(_ADD_EVENTS, [{"run": before.run, "number": n, **each._asdict()} for n, each in numbered])
-    return (
-        replace(after, steers=steering.waiting(connection, before.run))
-        if any(map(_leads_to_call, new_entries))
-        else after
-    )
+    if any(map(_leads_to_call, new_entries)):
+        after = replace(after, steers=steering.waiting(connection, before.run))
+    # Last, since the principal's other runs wait for its row.
+    bills = _bills([*new_entries, provisional] if provisional else new_entries)
+    ledger.record(connection, before.owner, before.run, bills, replaced.bill if replaced else None)
+    return after
+
+
+def _bills(new_entries: Sequence[Entry]) -> list[Bill]:
+    return [entry.bill for entry in new_entries if isinstance(entry, Reply | SideRequest)]
 
 
 def _leads_to_call(entry: Entry) -> bool:

@@ -26,11 +26,8 @@ def log_id_for(name: str) -> str:
     return f"{name}~{uuid.uuid4().hex[:16]}"
 
 
-async def load(database: Database, principal: Principal, name: str) -> Conversation:
-    def read(connection: sa.Connection) -> tuple[str, Sequence[str]] | None:
-        return reading.stored_log(connection, reading.find(connection, principal, name).id)
-
-    if not (stored := await database.read(read)):
+async def load_log(database: Database, log_id: str) -> Conversation:
+    if not (stored := await database.read(reading.stored_log, log_id)):
         raise RefusalError(404, "there is no such conversation")
     return await in_thread(Conversation.from_json, *stored)
 
@@ -43,7 +40,7 @@ async def add(database: Database, principal: Principal, name: str, past: Convers
 async def fork(
     database: Database, principal: Principal, parent: str, name: str, before: int | None
 ) -> ConversationSummary:
-    conversation = await load(database, principal, parent)
+    conversation = await load_log(database, (await database.read(reading.find, principal, parent)).id)
     try:
         forked = await in_thread(lambda: conversation.fork(before=before))
     except ConversationError as error:

@@ -20,13 +20,13 @@ class Page(NamedTuple):
 class PagedQuery:
     """The rows of a query in the order of `key`, each with a `text` that may be of any length."""
 
-    def __init__(self, query: sa.Select[*tuple[Any, ...]], key: sa.Column[int], text: sa.Column[str]) -> None:
+    def __init__(self, query: sa.Select[*tuple[Any, ...]], key: sa.Column[Any], text: sa.Column[str]) -> None:
         # A driver fetches all the rows of a result at once, so this query takes only the start of each text.
         starts = query.add_columns(key.label("key"), sa.func.substr(text, 1, _SHORT).label("start"))
         self._starts = starts.where(key > sa.bindparam("after")).order_by(key).limit(_PAGE_ROWS)
         self._whole = query.with_only_columns(text).where(key == sa.bindparam("at"))
 
-    def page(self, connection: sa.Connection, parameters: dict[str, str], after: int) -> Page:
+    def page(self, connection: sa.Connection, parameters: dict[str, str], after: int | str) -> Page:
         rows, size = list[tuple[Row, str]](), 0
         with connection.execute(self._starts, {**parameters, "after": after}) as result:
             for row in result:

@@ -5,8 +5,8 @@ keeps their order. A job is good for one attempt, and is added in the transactio
 To keep this true, all that adds or ends a run first locks its conversation.
 """
 
-import json
-import uuid
+import secrets
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -19,7 +19,7 @@ from warmloop.conversation.log import Conversation
 from warmloop.conversation.result import ToolCall
 from warmloop.conversation.usage import Usage
 from warmloop.worker import conversations as reading
-from warmloop.worker import steering
+from warmloop.worker import fairness, steering
 from warmloop.worker.access import Principal, RefusalError
 from warmloop.worker.engine import Engine
 from warmloop.worker.origins import log_id_for
@@ -41,6 +41,8 @@ class Ending:
     pending: tuple[ToolCall, ...] = ()
     error: str | None = None
     output: Json | None = None
+    for_client: tuple[str, ...] = ()
+    """The ids of the pending calls that await a client's result, and no approval."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,13 +70,17 @@ class Runs:
                 raise RefusalError(409, "this Idempotency-Key was used for another message")
             return str(earlier.id)
 
-        queued, ahead, last = connection.execute(_LINE, {"of": conversation}).one()
+        owner = message.principal.owner
+        queued, ahead, last = connection.execute(_LINE, {"of": conversation, "owner": owner}).one()
         if queued >= self.max_queued:
-            raise RefusalError(429, f"the queue is full, at {self.max_queued} runs")
+            raise RefusalError(429, f"your queue is full, at {self.max_queued} runs")
         if ahead >= MAX_UNFINISHED_PER_CONVERSATION:
             raise RefusalError(429, f"this conversation has {ahead} unfinished runs, which is the limit")
+        priority = None if ahead else fairness.next_priority(connection, owner, has_begun=False)
         row = {
-            "id": f"run_{uuid.uuid4().hex}",
+            "id": f"run_{time.time_ns() // 10**6:012x}{secrets.token_hex(10)}",  # so that they sort by age
+            "owner": owner,
+            "priority": priority,
             "conversation": conversation,
             "position": (last or 0) + 1,
             "principal": message.principal.json,
@@ -82,7 +88,7 @@ class Runs:
             "idempotency_key": key,
             "request_digest": request,
             "input": as_json({"content": message.content, **message.extras}),
-            "job": None if ahead else self.engine.enqueue(connection, conversation, is_resumed=False),
+            "job": priority and self.engine.enqueue(connection, conversation, priority),
         }
         try:
             connection.execute(_ADD_HELD if ahead else _ADD_FIRST, row)
@@ -91,13 +97,12 @@ class Runs:
         return str(row["id"])
 
     def approve(
-        self, connection: sa.Connection, principal: Principal, run_id: str, approvals: Mapping[str, bool | str | Json]
+        self, connection: sa.Connection, owner: Principal, run_id: str, seen: str, approvals: Mapping[str, Json]
     ) -> None:
-        run = _locked_for(connection, principal, run_id)
-        if run.status != "approval_required":
-            raise RefusalError(409, f"the run awaits no approval: it is {run.status}")
-        if unknown := approvals.keys() - {call["id"] for call in json.loads(run.ending)["pending"]}:
-            raise RefusalError(409, f"no call awaits approval under the id {min(unknown)[:200]!r}")
+        """`seen` is the run's ending as it was when the right to decide its calls was checked."""
+        run = _locked_for(connection, owner, run_id)
+        if run.ending != seen:
+            raise RefusalError(409, "the run has gone on in the meantime")
         self._queue(connection, run, input=as_json({"approvals": approvals}), ending="{}", waiting_since=Now())
 
     def steer(self, connection: sa.Connection, principal: Principal, run_id: str, steer: Steer) -> None:
@@ -133,16 +138,17 @@ class Runs:
         elif stalls >= MAX_STALLS or crashes >= MAX_CRASHES:
             self._end(connection, run, Ending("failed", error=f"its worker died {crashes} times while running it"))
         else:
-            self._queue(connection, run, crashes=crashes, stalls=stalls)
+            self._queue(connection, run, fairness.INTERRUPTED, crashes=crashes, stalls=stalls)
 
     def requeue_stranded(self, connection: sa.Connection, ended_jobs: list[str]) -> None:
         """A job that has ended and still has its run met a fault of the worker's own, which counts as a crash."""
         for job in connection.scalars(sa.select(runs.c.job).where(runs.c.job.in_(ended_jobs))).all():
             self.requeue(connection, job, has_crashed=True)
 
-    def _queue(self, connection: sa.Connection, run: Row, **changes: object) -> None:
-        job = self.engine.enqueue(connection, run.conversation, is_resumed=run.attempts > 0)
-        _update(connection, run, status="queued", job=job, **changes)
+    def _queue(self, connection: sa.Connection, run: Row, priority: int | None = None, **changes: object) -> None:
+        priority = priority or fairness.next_priority(connection, run.owner, has_begun=run.attempts > 0)
+        job = self.engine.enqueue(connection, run.conversation, priority)
+        _update(connection, run, status="queued", job=job, priority=priority, **changes)
 
     def _end(self, connection: sa.Connection, run: Row, ending: Ending) -> None:
         if unread := steering.waiting(connection, run.id):
@@ -230,19 +236,21 @@ def _update(connection: sa.Connection, run: Row, **changes: object) -> None:
 _OF_CONVERSATION = runs.c.conversation == sa.bindparam("of")
 _BY_KEY = sa.select(runs.c.id, runs.c.request_digest).where(runs.c.idempotency_key == sa.bindparam("key"))
 _LINE = sa.select(
-    sa.select(sa.func.count()).where(runs.c.status == "queued").scalar_subquery(),
+    sa.select(sa.func.count())
+    .where(runs.c.status == "queued", runs.c.owner == sa.bindparam("owner"))
+    .scalar_subquery(),
     sa.select(sa.func.count()).where(_OF_CONVERSATION, _UNFINISHED).scalar_subquery(),
     sa.select(sa.func.max(runs.c.position)).where(_OF_CONVERSATION).scalar_subquery(),
 )
 _OLDEST_UNFINISHED = (
-    sa.select(*runs.c["id", "conversation", "status", "job", "attempts"])
+    sa.select(*runs.c["id", "conversation", "owner", "status", "job", "attempts"])
     .where(_OF_CONVERSATION, _UNFINISHED)
     .order_by(runs.c.position)
     .limit(1)
 )
 _ADD_HELD = runs.insert().values(status="queued", usage=as_json(Usage()), cost=0.0, created_at=Now())
 _ADD_FIRST = _ADD_HELD.values(waiting_since=Now())
-_PAUSE = runs.update().where(runs.c.id == sa.bindparam("run")).values(waiting_since=None)
+_PAUSE = runs.update().where(runs.c.id == sa.bindparam("run")).values(waiting_since=None, priority=None)
 _FINISH = _PAUSE.values(events_expire_at=Now() + EVENT_LIFETIME_SECONDS)
 _LOCK_BY_NAME = reading.CONVERSATION_BY_NAME.with_for_update()
 _ADD_CONVERSATION: dict[str, sa.Insert] = {

@@ -3,6 +3,7 @@
 JSON is kept as text, since key order is part of the cached bytes. Times are the database's, in seconds.
 """
 
+from dataclasses import fields
 from typing import Any, TypeAlias
 
 import sqlalchemy as sa
@@ -10,10 +11,10 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.expression import FunctionElement
 
 from warmloop.conversation.errors import ConfigError
+from warmloop.conversation.usage import Usage
 
 VERSION = 2
-"""Version 2 adds the table `steers`."""
-_CREATION_LOCK = int.from_bytes(b"warmloop")
+"""Version 2 adds the tables `steers` and `ledger`, and a run's `owner` and `priority`."""
 
 Row: TypeAlias = sa.Row[*tuple[Any, ...]]
 
@@ -50,6 +51,8 @@ runs = _table(
     sa.Column("position", sa.Integer, nullable=False),
     sa.Column("status", sa.Text, nullable=False),
     sa.Column("principal", sa.Text, nullable=False),
+    sa.Column("owner", sa.Text, nullable=False, server_default=""),  # the principal's digest
+    sa.Column("priority", sa.Integer),  # of its job, until that begins
     sa.Column("trace", sa.Text, nullable=False),
     sa.Column("idempotency_key", sa.Text, unique=True),
     sa.Column("request_digest", sa.Text, nullable=False),
@@ -72,7 +75,14 @@ runs = _table(
     sa.Index("warmloop_runs_by_status", "status", "conversation"),
     sa.Index("warmloop_runs_by_wait", "waiting_since"),
     sa.Index("warmloop_runs_by_expiry", "events_expire_at"),
+    sa.Index("warmloop_runs_by_owner", "status", "owner", "priority"),
 )
+
+# A literal, or a prepared statement could not use the partial index.
+IS_PAUSED = runs.c.status == sa.literal_column("'approval_required'")
+_HAS_PRIORITY = runs.c.priority.is_not(None)
+sa.Index("warmloop_paused_runs", runs.c.id, sqlite_where=IS_PAUSED, postgresql_where=IS_PAUSED)
+sa.Index("warmloop_runs_by_priority", runs.c.priority, sqlite_where=_HAS_PRIORITY, postgresql_where=_HAS_PRIORITY)
 
 events = _table(
     "events",
@@ -89,6 +99,16 @@ steers = _table(
     sa.Column("number", sa.Integer, nullable=False),
     sa.Column("request_digest", sa.Text, nullable=False),
     sa.Column("entry", sa.Text),  # until the log has it
+)
+
+ledger = _table(
+    "ledger",
+    sa.Column("owner", sa.Text, primary_key=True),
+    sa.Column("period", sa.Integer, primary_key=True),
+    sa.Column("shard", sa.Integer, primary_key=True),  # so that one principal's runs don't all wait for one row
+    *(sa.Column(field.name, sa.BigInteger, nullable=False) for field in fields(Usage)),
+    sa.Column("cost", sa.Double, nullable=False),
+    sa.Column("unpriced_requests", sa.Integer, nullable=False),
 )
 
 workers = _table(
@@ -113,15 +133,6 @@ def _postgres_now(*_: Any, **__: Any) -> str:
 @compiles(Now, "sqlite")
 def _sqlite_now(*_: Any, **__: Any) -> str:
     return "((julianday('now') - 2440587.5) * 86400)"
-
-
-def create(connection: sa.Connection) -> None:
-    if connection.dialect.name == "postgresql":
-        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_CREATION_LOCK)))
-    if version_in(connection) != VERSION:
-        metadata.create_all(connection)  # those that are missing, which is all that a migration has needed so far
-        connection.execute(version.delete())
-        connection.execute(version.insert().values(version=VERSION))
 
 
 def version_in(connection: sa.Connection) -> int | None:

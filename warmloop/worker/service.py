@@ -5,6 +5,7 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -15,19 +16,21 @@ from starlette.types import Receive, Scope, Send
 
 from warmloop.conversation.errors import ConfigError, ConversationError
 from warmloop.conversation.log import Conversation
-from warmloop.conversation.typecheck import check_fields
+from warmloop.conversation.typecheck import check_fields, check_types
 from warmloop.runtime.agent import Agent, RunOptions
 from warmloop.runtime.tasks import background_tasks
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.threads import in_thread
-from warmloop.worker import origins, schema
-from warmloop.worker.access import BearerToken, Principal, RefusalError, ask_hook
+from warmloop.worker import ledger, origins
+from warmloop.worker.access import BearerToken, Principal, RefusalError, authenticated
 from warmloop.worker.api import Backend, create_app
+from warmloop.worker.approvals import Approvers, MayApprove
 from warmloop.worker.attempt import Attempt, Workshop
 from warmloop.worker.database import DEFAULT_URL, Database, UnavailableError
 from warmloop.worker.engine import Engine
+from warmloop.worker.migration import migrate
 from warmloop.worker.runs import Runs
-from warmloop.worker.shapes import NAME
+from warmloop.worker.shapes import NAME, Spending
 from warmloop.worker.threads import ThreadPools, share_one_heap
 from warmloop.worker.upkeep import Upkeep
 from warmloop.worker.watch import Watch
@@ -55,8 +58,14 @@ class Worker(anyio.AsyncContextManagerMixin):
     """
     run_options: Callable[[Any], RunOptions[Any] | Awaitable[RunOptions[Any]]] = _principal_as_context
     """Gives a principal's `context`, `only_tools`, limits and other options of a run, anew for each attempt."""
+    may_approve: MayApprove | None = None
+    """Given a caller, a run's owner and a waiting call, says whether the caller may see and decide it. It may be async.
+
+    By default, only the owner may.
+    """
     concurrency: int = 100
     max_queued: int = 10_000
+    """For each principal."""
     max_body_bytes: int = 8 * 2**20
     drain_seconds: float = 20.0
 
@@ -64,16 +73,20 @@ class Worker(anyio.AsyncContextManagerMixin):
     """Where the token is, if the worker is running and generated it."""
 
     def __post_init__(self) -> None:
+        self._check()
+        self._app = create_app(self._lifespan)
+        self._database: Database | None = None
+        self._threads = ThreadPools()
+        self._attempts: set[Attempt] = set()
+        self._drained = anyio.Event()
+
+    def _check(self) -> None:
         check_fields(self, Worker)
         for name in ("concurrency", "max_queued", "max_body_bytes"):
             if not 1 <= getattr(self, name) < math.inf:
                 raise ConfigError(f"{name} must be at least 1 and finite, not {getattr(self, name)}")
         if not 0 <= self.drain_seconds <= 86_400:
             raise ConfigError(f"drain_seconds must be from 0 to 86400, not {self.drain_seconds}")
-        self._app = create_app(self._lifespan)
-        self._threads = ThreadPools()
-        self._attempts: set[Attempt] = set()
-        self._drained = anyio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._app(scope, receive, send)
@@ -85,6 +98,7 @@ class Worker(anyio.AsyncContextManagerMixin):
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        self._check()  # a field may have been set since
         share_one_heap()
         database = Database(self.database)
         engine, watch = Engine(database), Watch(database)
@@ -92,10 +106,13 @@ class Worker(anyio.AsyncContextManagerMixin):
         upkeep, shop = Upkeep(database, runs), Workshop(self.agent, self.run_options, database, runs, watch)
         async with AsyncExitStack() as stack:
             stack.enter_context(database.opened())
-            backend = Backend(self._identifier(database), database, runs, watch, self.max_body_bytes, self.agent)
+            identify, approvers = self._identifier(database), Approvers(self.may_approve, database, runs)
+            backend = Backend(identify, database, runs, approvers, watch, self.max_body_bytes, self.agent)
             with database.transaction(writes=True) as connection:
-                schema.create(connection)
+                migrate(connection)
                 upkeep.register(connection)
+            self._database = database  # ahead of the first job, whose `run_options` may ask for usage
+            stack.callback(setattr, self, "_database", None)
             await stack.enter_async_context(self.agent)
             stack.enter_context(self._threads.installed())
             stack.push_async_callback(_say_goodbye, database, upkeep)
@@ -115,15 +132,24 @@ class Worker(anyio.AsyncContextManagerMixin):
 
     async def import_conversation(self, principal: Any, id: str, messages: Iterable[object]) -> None:  # noqa: A002
         """Begin one of a principal's conversations with a Messages API history."""
-        if (backend := self._app.state.backend) is None:
-            raise ConfigError("the worker is not running; use it within `async with worker`")
+        database = self._opened_database()
         if not re.fullmatch(NAME, id):
             raise ConversationError(f"a conversation's id must match {NAME}")
         past = await in_thread(Conversation.from_messages, messages)
         try:
-            await origins.add(backend.database, Principal.of(principal), id, past)
+            await origins.add(database, Principal.of(principal), id, past)
         except RefusalError as error:
             raise ConversationError(error.detail) from None
+
+    async def usage(self, principal: Any, *, since: datetime | None = None, until: datetime | None = None) -> Spending:
+        """What a principal has spent, in deleted conversations too. The period is widened to whole quarter hours."""
+        check_types(Worker.usage, since=since, until=until)
+        return await self._opened_database().read(ledger.spending, Principal.of(principal), since, until)
+
+    def _opened_database(self) -> Database:
+        if self._database is None:
+            raise ConfigError("the worker is not running; use it within `async with worker`")
+        return self._database
 
     async def drain(self) -> None:
         """Take no more runs, give those under way `drain_seconds` to end, and queue the rest again for others.
@@ -163,7 +189,7 @@ class Worker(anyio.AsyncContextManagerMixin):
 
     def _identifier(self, database: Database) -> Callable[[Request], Awaitable[Principal]]:
         if self.authenticate is not None:
-            return partial(ask_hook, self.authenticate)
+            return partial(authenticated, self.authenticate)
         token = BearerToken(database.file)
         self.token_file = token.file
         return token

@@ -1,11 +1,22 @@
 """What clients send and get. The OpenAPI description is made from these."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
 from datetime import datetime
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, StrictInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    StrictBool,
+    StrictInt,
+    Tag,
+    model_validator,
+)
 from pydantic.alias_generators import to_snake
 
 from warmloop.conversation.blocks import text_block
@@ -19,6 +30,7 @@ RunStatus: TypeAlias = Literal["queued", "running", "failed", "cancelled", Statu
 NAME = r"[A-Za-z0-9][A-Za-z0-9._:@+=-]{0,127}"
 MAX_RESULT_BYTES = 128 * 1024
 """Of a tool's result in an event. The log has all of it."""
+_MAX_ARGUMENT_DEPTH = 64
 _TEXT_BLOCK_BYTES = len('{"type":"text","text":""},')
 
 
@@ -102,8 +114,46 @@ class NewFork(_Input):
     before: StrictInt | None = None
 
 
+def _is_json(value: Json) -> Json:
+    """Python's parser takes NaN, and nesting of a depth that the log's would not."""
+    _check_value(value, _MAX_ARGUMENT_DEPTH)
+    return value
+
+
+def _check_value(value: object, depth: int) -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("JSON has no such number")
+    if isinstance(value, dict | list):
+        if not depth:
+            raise ValueError(f"the arguments are nested more than {_MAX_ARGUMENT_DEPTH} deep")
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_value(each, depth - 1)
+
+
+class Verdict(_Input):
+    approved: StrictBool
+    reason: str = ""
+    arguments: Annotated[Json, AfterValidator(_is_json)] | None = None
+
+    @model_validator(mode="after")
+    def _refusal_changes_nothing(self) -> Self:
+        if self.arguments is not None and not self.approved:
+            raise ValueError("a call that is refused takes no arguments")
+        return self
+
+
+def _verdict_kind(given: object) -> str:
+    return "[object]" if isinstance(given, dict | Verdict) else "[plain]"
+
+
+# Tagged, so that an error is that of the form which was sent.
+_AnyVerdict: TypeAlias = Annotated[
+    Annotated[StrictBool | str, Tag("[plain]")] | Annotated[Verdict, Tag("[object]")], Discriminator(_verdict_kind)
+]
+
+
 class Approvals(_Input):
-    approvals: Annotated[dict[str, StrictBool | str], Field(min_length=1, fail_fast=True)]
+    approvals: Annotated[dict[str, _AnyVerdict], Field(min_length=1, fail_fast=True)]
 
 
 class Accepted(BaseModel):
@@ -130,6 +180,32 @@ class Run(BaseModel):
     error: str | None = None
     attempts: int
     created_at: datetime
+
+
+class PausedRun(BaseModel):
+    """What an approver sees of a run: whose it is, and the calls that they may decide."""
+
+    id: str
+    conversation_id: str
+    owner: Any
+    pending: list[ToolCall]
+    created_at: datetime
+
+
+class ApprovalPage(BaseModel):
+    runs: list[PausedRun]
+    next: str | None
+
+
+class Spending(BaseModel):
+    """What a principal's requests have used, and their cost in US dollars.
+
+    `cost` leaves out the `unpriced_requests`, whose usage or prices are unknown.
+    """
+
+    usage: Usage
+    cost: float
+    unpriced_requests: int
 
 
 class ConversationSummary(BaseModel):

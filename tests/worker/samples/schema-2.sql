@@ -125,6 +125,21 @@ INSERT INTO "warmloop_events" VALUES('run_3df2e5afe78b4734bed15ec039627ff7',1,'r
 INSERT INTO "warmloop_events" VALUES('run_3df2e5afe78b4734bed15ec039627ff7',2,'thinking_delta','{"text":"Let me work out what to "}');
 INSERT INTO "warmloop_events" VALUES('run_3df2e5afe78b4734bed15ec039627ff7',3,'thinking_delta','{"text":"do next."}');
 INSERT INTO "warmloop_events" VALUES('run_3df2e5afe78b4734bed15ec039627ff7',4,'turn_finished','{"stop_reason":"tool_use","usage":{"input_tokens":0,"cache_read_input_tokens":813,"cache_creation_input_tokens":5,"output_tokens":23,"cache_creation_1h_input_tokens":0,"web_search_requests":0},"cost":0.0003238,"cache":{"outcome":"hit","cause":null,"detail":"","expected_tokens":0,"read_tokens":813,"written_tokens":5,"lost":0.0,"kept_tokens":818,"kept_seconds":300}}');
+CREATE TABLE warmloop_ledger (
+	owner TEXT NOT NULL, 
+	period INTEGER NOT NULL, 
+	shard INTEGER NOT NULL, 
+	input_tokens BIGINT NOT NULL, 
+	cache_read_input_tokens BIGINT NOT NULL, 
+	cache_creation_input_tokens BIGINT NOT NULL, 
+	output_tokens BIGINT NOT NULL, 
+	cache_creation_1h_input_tokens BIGINT NOT NULL, 
+	web_search_requests BIGINT NOT NULL, 
+	cost DOUBLE NOT NULL, 
+	unpriced_requests INTEGER NOT NULL, 
+	PRIMARY KEY (owner, period, shard)
+);
+INSERT INTO "warmloop_ledger" VALUES('38e0b9de817f645c4bec37c0d4a3e58baecccb040f5718dc069a72c7385a0bed',1998760,0,0,1626,828,65,0,0,0.0028826,0);
 CREATE TABLE warmloop_runs (
 	id TEXT NOT NULL, 
 	conversation TEXT NOT NULL, 
@@ -148,16 +163,16 @@ CREATE TABLE warmloop_runs (
 	created_at DOUBLE NOT NULL, 
 	waiting_since DOUBLE, 
 	events_expire_at DOUBLE, 
-	input TEXT, 
+	input TEXT, owner TEXT DEFAULT '' NOT NULL, priority INTEGER, 
 	PRIMARY KEY (id), 
 	UNIQUE (conversation, position), 
 	UNIQUE (idempotency_key), 
 	UNIQUE (job)
 );
-INSERT INTO "warmloop_runs" VALUES('run_29c65ede83374a7abeda98ee1846c27e','done~1eb01cef1c6b4048',1,'completed','null','{}','35171dcb45c728c5c97220c8a889443ad11e81e869a90c0b5e5ef49d1baca26a','9181288437441c82',NULL,0,1,0,0,4,6,'{"input_tokens":0,"cache_read_input_tokens":0,"cache_creation_input_tokens":818,"output_tokens":19,"cache_creation_1h_input_tokens":0,"web_search_requests":0}',0.002235,0.0,'{"status":"completed","text":"You said: hello","pending":[],"error":null}',1.79888470472901463507e+09,NULL,1.79897110492700195317e+09,NULL);
-INSERT INTO "warmloop_runs" VALUES('run_91d2ad863d8145039d4779470ce1da95','waiting~c18a10f1855b474c',1,'approval_required','null','{}',NULL,'9cc4e0cb043b40db',NULL,0,1,0,0,5,5,'{"input_tokens":0,"cache_read_input_tokens":813,"cache_creation_input_tokens":5,"output_tokens":23,"cache_creation_1h_input_tokens":0,"web_search_requests":0}',0.0003238,0.0,'{"status":"approval_required","text":"","pending":[{"id":"toolu_emuda9589945a1f369f","tool":"wire","arguments":{"plan":"wire","step":0}}],"error":null}',1.79888470496498203282e+09,NULL,NULL,NULL);
-INSERT INTO "warmloop_runs" VALUES('run_3df2e5afe78b4734bed15ec039627ff7','killed~86cf6a27d1024a38',1,'running','null','{}',NULL,'fc37b51c08fe2916','killed~86cf6a27d1024a38/66c0e56c17e54be8b47e65f4d5516b6e',0,1,0,0,5,4,'{"input_tokens":0,"cache_read_input_tokens":813,"cache_creation_input_tokens":5,"output_tokens":23,"cache_creation_1h_input_tokens":0,"web_search_requests":0}',0.0003238,0.0,'{}',1.79888470511501121526e+09,1.79888470511501121526e+09,NULL,NULL);
-INSERT INTO "warmloop_runs" VALUES('run_3da39473b56343bb9a41ef84c557e168','killed~86cf6a27d1024a38',2,'queued','null','{}',NULL,'7aec51f549cde8f3',NULL,0,0,0,0,0,0,'{"input_tokens":0,"cache_read_input_tokens":0,"cache_creation_input_tokens":0,"output_tokens":0,"cache_creation_1h_input_tokens":0,"web_search_requests":0}',0.0,0.0,'{}',1.79888470515798044209e+09,NULL,NULL,'{"content":"next"}');
+INSERT INTO "warmloop_runs" VALUES('run_29c65ede83374a7abeda98ee1846c27e','done~1eb01cef1c6b4048',1,'completed','null','{}','35171dcb45c728c5c97220c8a889443ad11e81e869a90c0b5e5ef49d1baca26a','9181288437441c82',NULL,0,1,0,0,4,6,'{"input_tokens":0,"cache_read_input_tokens":0,"cache_creation_input_tokens":818,"output_tokens":19,"cache_creation_1h_input_tokens":0,"web_search_requests":0}',0.002235,0.0,'{"status":"completed","text":"You said: hello","pending":[],"error":null}',1.79888470472901463507e+09,NULL,1.79897110492700195317e+09,NULL,'38e0b9de817f645c4bec37c0d4a3e58baecccb040f5718dc069a72c7385a0bed',NULL);
+INSERT INTO "warmloop_runs" VALUES('run_91d2ad863d8145039d4779470ce1da95','waiting~c18a10f1855b474c',1,'approval_required','null','{}',NULL,'9cc4e0cb043b40db',NULL,0,1,0,0,5,5,'{"input_tokens":0,"cache_read_input_tokens":813,"cache_creation_input_tokens":5,"output_tokens":23,"cache_creation_1h_input_tokens":0,"web_search_requests":0}',0.0003238,0.0,'{"status":"approval_required","text":"","pending":[{"id":"toolu_emuda9589945a1f369f","tool":"wire","arguments":{"plan":"wire","step":0}}],"error":null}',1.79888470496498203282e+09,NULL,NULL,NULL,'38e0b9de817f645c4bec37c0d4a3e58baecccb040f5718dc069a72c7385a0bed',NULL);
+INSERT INTO "warmloop_runs" VALUES('run_3df2e5afe78b4734bed15ec039627ff7','killed~86cf6a27d1024a38',1,'running','null','{}',NULL,'fc37b51c08fe2916','killed~86cf6a27d1024a38/66c0e56c17e54be8b47e65f4d5516b6e',0,1,0,0,5,4,'{"input_tokens":0,"cache_read_input_tokens":813,"cache_creation_input_tokens":5,"output_tokens":23,"cache_creation_1h_input_tokens":0,"web_search_requests":0}',0.0003238,0.0,'{}',1.79888470511501121526e+09,1.79888470511501121526e+09,NULL,NULL,'38e0b9de817f645c4bec37c0d4a3e58baecccb040f5718dc069a72c7385a0bed',NULL);
+INSERT INTO "warmloop_runs" VALUES('run_3da39473b56343bb9a41ef84c557e168','killed~86cf6a27d1024a38',2,'queued','null','{}',NULL,'7aec51f549cde8f3',NULL,0,0,0,0,0,0,'{"input_tokens":0,"cache_read_input_tokens":0,"cache_creation_input_tokens":0,"output_tokens":0,"cache_creation_1h_input_tokens":0,"web_search_requests":0}',0.0,0.0,'{}',1.79888470515798044209e+09,NULL,NULL,'{"content":"next"}','38e0b9de817f645c4bec37c0d4a3e58baecccb040f5718dc069a72c7385a0bed',NULL);
 CREATE TABLE warmloop_steers (
 	run TEXT NOT NULL, 
 	"key" TEXT NOT NULL, 
@@ -287,4 +302,7 @@ CREATE INDEX "idx_external_objects_store_created_at" ON "external_objects" ("sto
 CREATE INDEX "idx_workflow_status_archive_pending" ON "workflow_status" ("application_name", "completed_at", "workflow_uuid") WHERE "archive_pending" IS TRUE;
 CREATE INDEX "idx_workflow_status_object" ON "workflow_status" ("object_name", "created_at", "application_name") WHERE "object_name" IS NOT NULL;
 CREATE INDEX "idx_workflow_status_object_id" ON "workflow_status" ("object_id", "created_at", "application_name") WHERE "object_id" IS NOT NULL;
+CREATE INDEX warmloop_runs_by_priority ON warmloop_runs (priority) WHERE priority IS NOT NULL;
+CREATE INDEX warmloop_runs_by_owner ON warmloop_runs (status, owner, priority);
+CREATE INDEX warmloop_paused_runs ON warmloop_runs (id) WHERE status = 'approval_required';
 COMMIT;

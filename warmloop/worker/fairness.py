@@ -1,0 +1,43 @@
+"""The priority of a run's job, chosen so that principals take turns. The engine starts the lowest first.
+
+This is fair queueing by rounds. A principal's waiting jobs have successive rounds, counted from the one now being
+served, so a newcomer's job falls among the first of another's backlog. Runs that go on after a pause are counted apart
+from new ones, or they would wait behind their own principal's backlog.
+"""
+
+import sqlalchemy as sa
+
+from warmloop.worker.schema import runs
+
+INTERRUPTED = 1
+"""There are never more of these than there were slots, so they can go before all others."""
+_NEWCOMER = 2
+_FIRST_ROUND = 3
+_LAST_ROUND = 2**31 - 1  # the engine's limit; rounds begin anew whenever the queue empties
+
+
+def _is_running(owner: sa.ColumnElement[str]) -> sa.Exists:
+    other = runs.alias()
+    return sa.exists().where(other.c.status == "running", other.c.owner == owner)
+
+
+_OWNER = sa.bindparam("owner", type_=sa.Text)
+_IS_SAME_KIND = (runs.c.attempts > 0) == sa.bindparam("has_begun", type_=sa.Boolean)
+_OWN = sa.select(runs.c.priority).where(runs.c.status == "queued", runs.c.owner == _OWNER, runs.c.priority > 0)
+_NEXT = sa.select(runs.c.priority).where(runs.c.priority >= _FIRST_ROUND).order_by(runs.c.priority).limit(1)
+_QUEUE = sa.select(
+    _NEXT.scalar_subquery(),
+    _NEXT.with_only_columns(_is_running(runs.c.owner).correlate(runs)).select_from(runs).scalar_subquery(),
+    _OWN.where(_IS_SAME_KIND).order_by(runs.c.priority.desc()).limit(1).scalar_subquery(),
+    _is_running(_OWNER),
+)
+
+
+def next_priority(connection: sa.Connection, owner: str, *, has_begun: bool) -> int:
+    """Workers that ask at once may get the same answer, and then the earlier job goes first."""
+    found = connection.execute(_QUEUE, {"owner": owner, "has_begun": has_begun}).one()
+    current_round, is_next_owner_running, own_last, is_running = found
+    # Passing only a principal who has a slot already means that no stream of newcomers can starve a backlog.
+    if is_next_owner_running and own_last is None and not is_running:
+        return _NEWCOMER
+    return min(max(current_round or _FIRST_ROUND, (own_last or 0) + 1), _LAST_ROUND)
