@@ -91,6 +91,7 @@ async def test_a_typed_run_gets_an_answer_of_its_type(make_agent):
 def test_only_a_name_that_starts_with_a_reading_verb_counts_as_reading():
     reading = ["get_user", "listOrders", "mcp__crm__search", "mcp__my_docs__read-page"]
     others = ["delete_list", "mark_as_read", "get_or_create_user", "findAndReplace", "mcp__get__drop", "fetch", "_"]
+    others += ["mcp__lark__search_v2_dataSource_delete"]
     assert list(filter(only_reads, reading + others)) == reading
 
 

@@ -6,6 +6,8 @@ from typing import Any
 from warmloop.testing.api.wire import Json
 
 _READING = frozenset({"count", "describe", "find", "get", "list", "lookup", "read", "search", "show", "view"})
+_JOINING = frozenset({"and", "or", "then"})
+_CHANGING = frozenset({"add", "create", "delete", "patch", "put", "remove", "replace", "set", "update", "write"})
 _FILLER = frozenset({"and", "are", "can", "doe", "for", "from", "how", "that", "the", "thi", "what", "with", "you"})
 _SERVER = re.compile(r"^mcp__.+?__")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -29,9 +31,9 @@ def fit(tool: Json, prompt: str) -> int:
 
 
 def only_reads(name: str) -> bool:
-    """Whether a name starts with a verb that reads, and joins no other to it. The API carries no better sign."""
+    """Whether a name starts with a verb that reads, and hints at no other. The API carries no better sign."""
     words = _words(_SERVER.sub("", name))
-    return bool(words) and words[0] in _READING and not {"and", "or", "then"} & {*words}
+    return bool(words) and words[0] in _READING and (_JOINING | _CHANGING).isdisjoint(words)
 
 
 def value_for(schema: Json, prompt: str) -> Any:
