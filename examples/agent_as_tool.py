@@ -2,7 +2,7 @@
 
 import asyncio
 
-from warmloop import Agent, ToolError, tool
+from warmloop import Agent, tool
 
 
 @tool(read_only=True)
@@ -12,20 +12,11 @@ def stock_level(product: str) -> int:
 
 
 warehouse = Agent(name="warehouse", model="claude-haiku-5-5", tools=[stock_level], max_turns=10)
-
-
-@tool(read_only=True)
-async def ask_warehouse(question: str) -> str:
-    """Ask the warehouse about stock and deliveries."""
-    result = await warehouse.run(question)
-    if result.status != "completed":
-        raise ToolError(f"The warehouse stopped early: {result.status}.")
-    return result.text
+sales = Agent(name="sales", tools=[warehouse.as_tool("ask_warehouse", "Ask the warehouse about stock and deliveries.")])
 
 
 async def main() -> None:
-    async with warehouse, Agent(name="sales", tools=[ask_warehouse]) as sales:
-        print((await sales.run("Can we ship ten lamps today?")).text)
+    print((await sales.run("Can we ship ten lamps today?")).text)
 
 
 if __name__ == "__main__":

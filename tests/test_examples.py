@@ -66,7 +66,7 @@ async def test_agent_as_tool(api, example, capsys):
             return Say(f"I hear: {turn.results[0].text}")
         if "stock_level" in turn.shown:
             return Call("stock_level", {"product": "lamp"})
-        return Call("ask_warehouse", {"question": "How many lamps?"})
+        return Call("ask_warehouse", {"prompt": "How many lamps?"})
 
     api.script = model
     await example("agent_as_tool").main()

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from warmloop.runtime.agent import Agent
     from warmloop.runtime.overview import Overview
     from warmloop.runtime.store import FileStore, Store
+    from warmloop.runtime.sub_agent import fork_tool
     from warmloop.tools.catalog import Catalog
     from warmloop.tools.function import tool
     from warmloop.tools.profile import Profile
@@ -48,6 +49,7 @@ __all__ = [
     "Usage",
     "WarmloopError",
     "events",
+    "fork_tool",
     "tool",
 ]
 
@@ -62,6 +64,7 @@ _HOMES = {
     "runtime.agent": ("Agent",),
     "runtime.overview": ("Overview",),
     "runtime.store": ("FileStore", "Store"),
+    "runtime.sub_agent": ("fork_tool",),
     "tools.catalog": ("Catalog",),
     "tools.function": ("tool",),
     "tools.profile": ("Profile",),

@@ -13,6 +13,7 @@ from oauth_kit import Browser, GuardedServer
 from opentelemetry import trace
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON, ParentBased, TraceIdRatioBased
 from opentelemetry.trace import SpanKind, StatusCode
+from plans import ask, following
 from telemetry_shop import DELIVERIES, SWITCH, SYSTEM, TASK, TOOLS, answer, shop_tool
 from web_server import error
 
@@ -356,3 +357,12 @@ async def test_a_request_names_its_server_and_token_counts_their_modality(api, s
     [span], [point] = otel.spans("chat"), otel.points("gen_ai.client.inference.usage.input_tokens")
     assert f"http://{span.attributes['server.address']}:{span.attributes['server.port']}" == api.url
     assert point.attributes["gen_ai.token.modality"] == "unknown"
+
+
+async def test_a_sub_agents_spans_nest_in_its_call(api, make_agent, otel):
+    api.script = following(Go=[ask("clerk", "File")], File=[])
+    await make_agent(name="lead", tools=[make_agent(name="clerk").as_tool("clerk", "Files.")]).run("Go")
+    [child] = otel.spans("invoke_agent clerk")
+    assert otel.parent(child).name == "execute_tool clerk"
+    assert otel.parent(otel.parent(child)).name == "invoke_agent lead"
+    assert [otel.parent(each).name for each in otel.spans("chat")].count("invoke_agent clerk") == 1

@@ -53,4 +53,7 @@ async def crash(plan: str, step: int) -> None:
 
 TOOLS = [charge, fetch, wire, leak, crash]
 agent = Agent(system="You run a shop.", tools=TOOLS)
+cashier = Agent(system="You pay.", tools=TOOLS).as_tool("cashier", "Pays.")
+clerk = Agent(system="You file.", tools=[cashier]).as_tool("clerk", "Settles orders.")
+lead = Agent(system="You lead.", tools=[clerk])
 next_release = Agent(system="You run a larger shop.", tools=[charge, fetch, wire])

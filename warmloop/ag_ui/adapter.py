@@ -136,7 +136,7 @@ def _ending(
     if run is None:
         yield core.RunErrorEvent(message="the stream was interrupted; connect again", code="interrupted")
         return
-    for call in conversation.pending if run else ():
+    for call in (each.call for each in conversation.waiting() if not each.path) if run else ():
         yield from translator.announce(call.id, call.tool, call.arguments)
     yield core.MessagesSnapshotEvent(messages=shown(messages_in(conversation.entries)))
     if run.get("status") == "failed":
@@ -149,22 +149,22 @@ def _ending(
 def _outcome(conversation: Conversation, status: str | None) -> core.RunFinishedOutcome:
     if status == "cancelled":
         return core.RunFinishedCancelledOutcome()
-    pending, terms = conversation.pending, conversation.state.terms
+    waiting = list(conversation.waiting())
     interrupts = [
         core.Interrupt(
-            id=call.id,
+            id=each.call.id,
             reason="tool_call",
-            message=f"Run {call.tool}?",
-            tool_call_id=call.id,
+            message=f"Run {each.call.tool}?",
+            tool_call_id=each.path[0] if each.path else each.call.id,  # the client sees no call of a sub-agent's
             response_schema=_DECISION,
-            metadata={"tool": call.tool, "arguments": call.arguments},  # as they would run, after any hook
+            metadata={"tool": each.call.tool, "arguments": each.call.arguments},  # as they would run, after any hook
         )
-        for call in pending
-        if not terms.is_clients(call.tool)
+        for each in waiting
+        if not each.is_clients
     ]
     if interrupts:
         return core.RunFinishedInterruptOutcome(interrupts=interrupts)
-    return core.RunFinishedSuccessOutcome(pending_tool_call_ids=[call.id for call in pending] or None)
+    return core.RunFinishedSuccessOutcome(pending_tool_call_ids=[each.call.id for each in waiting] or None)
 
 
 async def _encoded(events: AsyncIterator[core.BaseEvent | None]) -> AsyncIterator[bytes]:

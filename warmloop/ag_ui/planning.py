@@ -90,7 +90,7 @@ def _prompt(request: core.RunAgentInput, said: list[core.UserMessage], fork_befo
 
 
 def _answers(request: core.RunAgentInput, conversation: Conversation) -> dict[str, bool | str | Json]:
-    is_clients = {call.id: conversation.state.terms.is_clients(call.tool) for call in conversation.pending}
+    is_clients = {each.call.id: each.is_clients for each in conversation.waiting()}
     answers: dict[str, bool | str | Json] = {}
     for entry in request.resume or ():
         if is_clients.get(entry.interrupt_id) is False:

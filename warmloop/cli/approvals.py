@@ -42,7 +42,8 @@ class _User:
             return {"y": True, "yes": True, "n": False, "no": False, "": False}.get(answer.lower(), answer)
 
     async def _trust(self, name: str) -> None:
-        if any(tool.id == name and tool.third_party and tool.needs_approval for tool in await self.agent.list_tools()):
+        tool = next((each for each in await self.agent.list_tools() if each.id == name), None)
+        if tool is None or (tool.third_party and tool.needs_approval):  # one that isn't listed is a sub-agent's
             say("This tool needs consent for each call, so you will be asked again.", "yellow")
         else:
             self._trusted.add(name)

@@ -76,14 +76,16 @@ class Display:
             case _:
                 self._report(event)
 
-    def _report(self, event: events.Event) -> None:
+    def _report(self, event: events.Event, within: str = "") -> None:
         match event:
+            case events.ChildEvent(tool=tool, event=events.ChildEvent() | events.CallStarted() | events.CallFinished()):
+                self._report(event.event, f"{within}{tool} > ")
             case events.ToolsFound():
                 self._note(*self._search(event))
             case events.CallStarted(call):
-                self._note("call", f"{call.tool} {to_text(call.arguments)}" if self.quotes else call.tool)
+                self._note("call", within + (f"{call.tool} {to_text(call.arguments)}" if self.quotes else call.tool))
             case events.CallFinished(is_error=True):
-                self._note("failed", self._failure(event), "yellow")
+                self._note("failed", within + self._failure(event), "yellow")
             case events.Withdrawn():
                 self._note("left out", f"part of the conversation, as {event.reason.replace('_', ' the ')}")
             case events.SteppedDown():

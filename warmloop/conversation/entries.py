@@ -371,6 +371,17 @@ class Fork:
     """Whether the parent is gone, so that its bills count here."""
 
 
+@dataclass(frozen=True, slots=True)
+class Nested:
+    """An entry of the conversation that a sub-agent has for one call. Its bill is logged again, as a side request.
+
+    If the first is a `Fork`, that conversation begins with this one's entries, up to the reply that made the call.
+    """
+
+    call_id: str
+    entry: "Entry"
+
+
 Entry: TypeAlias = (
     Prefix
     | Options
@@ -392,4 +403,10 @@ Entry: TypeAlias = (
     | SideRequest
     | Fork
     | Steer
+    | Nested
 )
+
+
+def innermost(entry: Entry) -> Entry:
+    """The entry itself, whichever sub-agent's it is."""
+    return innermost(entry.entry) if isinstance(entry, Nested) else entry

@@ -144,6 +144,15 @@ class Withdrawn:
 
 
 @dataclass(frozen=True, slots=True)
+class ChildEvent:
+    """An event of the sub-agent that a call went to. Its bills come again as `SideRequestFinished`, so count those."""
+
+    call_id: str
+    tool: str
+    event: "Event"
+
+
+@dataclass(frozen=True, slots=True)
 class RunFinished:
     result: Result[Any]
 
@@ -164,6 +173,7 @@ Event: TypeAlias = (
     | Compacted
     | Cleared
     | Withdrawn
+    | ChildEvent
     | RunFinished
 )
 

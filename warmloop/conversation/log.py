@@ -7,14 +7,15 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import fields, is_dataclass
 from functools import cache
-from typing import Any, Self, get_args
+from typing import Any, NamedTuple, Self, get_args
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic.alias_generators import to_snake
 
 from warmloop.conversation.calls import ToolCall
+from warmloop.conversation.children import child_entries
 from warmloop.conversation.encoding import Json, to_bytes
-from warmloop.conversation.entries import Entry, Fork
+from warmloop.conversation.entries import ApprovalRequest, Entry, Fork, Nested
 from warmloop.conversation.errors import ConversationError, WarmloopError
 from warmloop.conversation.forks import closing_answers, shared_length
 from warmloop.conversation.history import messages_in
@@ -64,9 +65,30 @@ class Conversation:
 
     @property
     def pending(self) -> tuple[ToolCall, ...]:
-        """The calls that await approval."""
-        requests = (call.request for call in self.state.pending if not (call.decision or call.started))
-        return tuple(ToolCall(each.call_id, each.tool, deepcopy(each.arguments)) for each in requests if each)
+        """The calls that await approval. The id of a sub-agent's is the path to it, as in `toolu_1/toolu_2`."""
+        return tuple(each.call for each in self.waiting())
+
+    def waiting(self) -> Iterator["WaitingCall"]:
+        """Those calls, each with the conversation that it is in."""
+        for call in self.state.pending:
+            if call.nested:
+                yield from (each._replace(path=(call.id, *each.path)) for each in self.child(call.id).waiting())
+            elif call.request and not (call.decision or call.started):
+                yield WaitingCall((), call.request, self)
+
+    def child(self, call_id: str) -> Self:
+        """A copy of the conversation that a sub-agent had for one of this one's calls."""
+        check_types(Conversation.child, call_id=call_id)
+        if not (entries := child_entries(self._entries, call_id)):
+            raise ConversationError(f"no sub-agent has worked on a call with the id {call_id!r}")
+        return self.of_entries(entries, f"{self.id}/{call_id}")
+
+    @classmethod
+    def of_entries(cls, entries: Iterable[Entry], id: str | None = None) -> Self:  # noqa: A002
+        conversation = cls(id)
+        for entry in entries:
+            conversation.append(entry)
+        return conversation
 
     def append(self, entry: Entry) -> None:
         """Add an entry, or raise `ConversationError` and change nothing if it can't come next."""
@@ -89,18 +111,14 @@ class Conversation:
 
     def copy(self) -> Self:
         """A conversation with the same id and past, and a future of its own."""
-        other = type(self)(self.id)
-        for entry in self._entries:
-            other.append(entry)
-        return other
+        return self.of_entries(self._entries, self.id)
 
     def fork(self, *, before: int | None = None) -> Self:
         """A new conversation with this one's past: all of it, or up to the prompt with this index, such as -1."""
         check_types(Conversation.fork, before=before)
         entries = self._entries.copy()  # a run may be under way
-        length, other = shared_length(entries, before), type(self)()
-        for entry in entries[:length]:
-            other.append(entry)
+        length = shared_length(entries, before)
+        other = self.of_entries(entries[:length])
         for answer in closing_answers(other.state.pending, entries[length:]):
             other.append(answer)
         other.append(Fork(self.state.root or self.id, keeps_steers=before is None))
@@ -113,10 +131,7 @@ class Conversation:
     @classmethod
     def from_messages(cls, messages: Iterable[object], id: str | None = None) -> Self:  # noqa: A002
         """Begin with a Messages API history, of dicts or the SDK's objects."""
-        conversation = cls(id)
-        for entry in entries_of(messages):
-            conversation.append(entry)
-        return conversation
+        return cls.of_entries(entries_of(messages), id)
 
     def transcript(self) -> str:
         """The whole conversation as text for people, parts that were compacted away included."""
@@ -157,6 +172,23 @@ class Conversation:
         return conversation
 
 
+class WaitingCall(NamedTuple):
+    path: tuple[str, ...]
+    """The ids of the calls to sub-agents that lead to it."""
+    request: ApprovalRequest
+    conversation: Conversation
+
+    @property
+    def is_clients(self) -> bool:
+        """Whether it waits for a result from the caller, and not for a decision."""
+        return self.conversation.state.terms.is_clients(self.request.tool)
+
+    @property
+    def call(self) -> ToolCall:
+        request = self.request
+        return ToolCall("/".join([*self.path, request.call_id]), request.tool, deepcopy(request.arguments))
+
+
 def entry_to_json(entry: Entry) -> str:
     return to_bytes(_entry_to_plain(entry)).decode()
 
@@ -167,6 +199,8 @@ def entry_from_json(line: str | bytes) -> Entry:
 
 
 def _entry_to_plain(entry: Entry) -> Json:
+    if isinstance(entry, Nested):
+        return {"type": "nested", "call_id": entry.call_id, "entry": _entry_to_plain(entry.entry)}
     return {"type": _TYPE_NAMES[type(entry)], **_to_plain(entry)}
 
 
@@ -180,6 +214,8 @@ def _to_plain(value: Any) -> Any:
 
 
 def _entry_from_plain(plain: Json) -> Entry:
+    if plain["type"] == "nested":
+        return Nested(plain["call_id"], _entry_from_plain(plain["entry"]))
     return _reader(plain["type"]).validate_python(plain)
 
 

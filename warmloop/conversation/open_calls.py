@@ -1,10 +1,12 @@
 """How far each call of the latest reply has come."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
 
 from warmloop.conversation.encoding import Json, to_text
-from warmloop.conversation.entries import Answer, ApprovalRequest, Decision, Start
+from warmloop.conversation.entries import Answer, ApprovalRequest, Decision, Entry, Nested, Start
+
+CallEntry: TypeAlias = ApprovalRequest | Decision | Start | Nested | Answer
 
 
 class Edit(NamedTuple):
@@ -35,8 +37,14 @@ class Call:
     decision: Decision | None = None
     edit: Edit | None = None
     """It holds through any later request, so that approving that one can't bring back the model's arguments."""
-    started: bool = False
+    start: Start | None = None
+    nested: list[Entry] = field(default_factory=list)
+    """Of the sub-agent that it went to."""
     answer: Answer | None = None
+
+    @property
+    def started(self) -> bool:
+        return self.start is not None
 
     @property
     def has_client_result(self) -> bool:
@@ -47,7 +55,7 @@ class Call:
     def id(self) -> str:
         return str(self.block["id"])
 
-    def advance(self, entry: ApprovalRequest | Decision | Start | Answer) -> None:
+    def advance(self, entry: CallEntry) -> None:
         match entry:
             case ApprovalRequest():
                 self.request, self.decision = entry, None
@@ -56,6 +64,8 @@ class Call:
                 if self.request and entry.arguments is not None:
                     self.edit = Edit(self.edit.before if self.edit else self.request.arguments, entry.arguments)
             case Start():
-                self.started = True
+                self.start = entry
+            case Nested():
+                self.nested.append(entry.entry)
             case Answer():
                 self.answer = entry

@@ -30,6 +30,7 @@ from warmloop.conversation.entries import (
     Entry,
     Fork,
     Interruption,
+    Nested,
     Note,
     Options,
     Part,
@@ -51,7 +52,7 @@ from warmloop.conversation.entries import (
 )
 from warmloop.conversation.errors import ConversationError
 from warmloop.conversation.memo import Memoizing
-from warmloop.conversation.open_calls import Call
+from warmloop.conversation.open_calls import Call, CallEntry
 from warmloop.conversation.parts import parts_of, tool_of, without
 from warmloop.conversation.usage import UNKNOWN_USAGE, Total
 
@@ -184,7 +185,7 @@ class State(Memoizing):
 
     def _why_illegal(self, entry: object) -> str | None:
         match entry:
-            case ApprovalRequest() | Decision() | Start() | Answer():
+            case ApprovalRequest() | Decision() | Start() | Nested() | Answer():
                 return self._why_call_cannot_advance(entry)
             case Reply(is_imported=True) if self.prefix:
                 return "a history can be imported only at the start"
@@ -204,7 +205,7 @@ class State(Memoizing):
                 return "a withdrawal names a part that isn't in the context"
         return None if isinstance(entry, Entry) else f"a log takes entries, not a {type(entry).__name__}"
 
-    def _why_call_cannot_advance(self, entry: ApprovalRequest | Decision | Start | Answer) -> str | None:
+    def _why_call_cannot_advance(self, entry: CallEntry) -> str | None:
         if (call := self.calls.get(entry.call_id)) is None:
             # A call from a script has the script's id, a dot and a number.
             is_from_script = entry.call_id.rpartition(".")[0] in self._started
@@ -215,6 +216,8 @@ class State(Memoizing):
             return f"nobody was asked to approve the call {call.id!r}"
         if isinstance(entry, Start) and call.decision and not call.decision.approved:
             return f"the call {call.id!r} was denied"
+        if isinstance(entry, Nested) and not (call.started and isinstance(entry.entry, Entry)):
+            return f"the call {call.id!r} hasn't started, or what is nested in it is no entry"
         return None
 
     def apply(self, position: int, entry: Entry) -> None:
@@ -228,7 +231,7 @@ class State(Memoizing):
                 self._queue_input(Item(position, entry))
             case Reply():
                 self._take_reply(position, entry)
-            case ApprovalRequest() | Decision() | Start() | Answer():
+            case ApprovalRequest() | Decision() | Start() | Nested() | Answer():
                 self._advance_call(position, entry)
             case Prefix() | Summary() | Clearing() | Repair() | Withdrawal():
                 self._rewrite(position, entry)
@@ -338,7 +341,7 @@ class State(Memoizing):
         compacted = self.stale == len(self.context)
         self._queued += self.prompts if compacted and self.prompts else [Item(position, CLOSE_TURN)]
 
-    def _advance_call(self, position: int, entry: ApprovalRequest | Decision | Start | Answer) -> None:
+    def _advance_call(self, position: int, entry: CallEntry) -> None:
         if isinstance(entry, Start):
             self.last_used[entry.tool] = position
             self._started.add(entry.call_id)

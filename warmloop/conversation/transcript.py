@@ -11,6 +11,7 @@ from warmloop.conversation.entries import (
     Decision,
     Entry,
     Interruption,
+    Nested,
     Note,
     Prefix,
     Preload,
@@ -44,6 +45,8 @@ def _paragraph(entry: Entry) -> str | None:
             return f"{'Error' if entry.is_error else 'Result'} ({entry.call_id}): " + "\n".join(lines)
         case Summary():
             return f"Summary of the above: {entry.text}"
+        case Nested():
+            return (inner := _paragraph(entry.entry)) and f"Within {entry.call_id}: {inner}"
     remark = _remark(entry)
     return remark and f"[{remark}]"
 

@@ -12,9 +12,7 @@ def without_last_prompt(conversation: Conversation) -> Conversation:
     *kept, fork = conversation.fork(before=-1).entries
     assert isinstance(fork, Fork)
     start, inherited = shared_length(conversation.entries, -1), conversation.state.inherited
-    other = Conversation()
-    for entry in (*kept, replace(fork, replaces_parent=start >= inherited)):
-        other.append(entry)
+    other = Conversation.of_entries([*kept, replace(fork, replaces_parent=start >= inherited)])
     for entry in conversation.entries[max(start, inherited) :]:
         if isinstance(entry, Reply | SideRequest):
             other.append(SideRequest("undone", entry.bill))

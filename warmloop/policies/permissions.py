@@ -18,6 +18,8 @@ class Subject(Protocol):
     def server(self) -> str | None: ...
     @property
     def third_party(self) -> bool: ...
+    @property
+    def read_only(self) -> bool: ...
 
 
 def read_rules(rules: Iterable[str]) -> tuple[str, ...]:
@@ -34,6 +36,8 @@ class Permissions:
     denied: tuple[str, ...] = ()
     only: tuple[str, ...] | None = None
     """A run's narrowing: whatever these rules don't match is denied."""
+    read_only: bool = False
+    """Whether every tool that may change something is denied, as it is to a read-only sub-agent."""
 
     def __post_init__(self) -> None:
         for rule in self.allowed:
@@ -49,6 +53,8 @@ class Permissions:
 
     def denies(self, tool: Subject) -> bool:
         if any(_grants(rule, tool) or _resembles(rule, tool) for rule in self.denied):
+            return True
+        if self.read_only and not tool.read_only:
             return True
         return self.only is not None and not any(rule == "*" or _grants(rule, tool) for rule in self.only)
 

@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 from warmloop.conversation.calls import Approval
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Prompt, Steer
-from warmloop.conversation.errors import ConversationError, WarmloopError
+from warmloop.conversation.errors import ConfigError, ConversationError, WarmloopError
 from warmloop.conversation.events import Event, RunFinished
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.result import OutputT, Result
@@ -26,7 +26,7 @@ from warmloop.runtime.calls.approvals import Approvals
 from warmloop.runtime.inputs.steering import Inbox
 from warmloop.runtime.inputs.terms import chosen_terms
 from warmloop.runtime.listener import Listeners
-from warmloop.runtime.loop import drive
+from warmloop.runtime.loop import drive, drive_child
 from warmloop.runtime.output import JsonSchema, Output
 from warmloop.runtime.overview import Overview, available_tools, overview
 from warmloop.runtime.recovery.attempts import compact_despite_rejections
@@ -35,6 +35,7 @@ from warmloop.runtime.session import Session, open_session
 from warmloop.runtime.settings import Settings
 from warmloop.runtime.spending import OverBudgetError, Spending
 from warmloop.runtime.store import Store, StreamTracker
+from warmloop.runtime.sub_agent import SubAgentOptions, sub_agent
 from warmloop.runtime.tasks import background_tasks
 from warmloop.runtime.turn import adopt_history, prepare_prefix
 from warmloop.tools.content import prompt_content
@@ -207,6 +208,15 @@ class Agent(Settings[ContextT]):
         """Stop what `run_sync` has started."""
         blocking.close(self)
 
+    def as_tool(self, name: str, description: str, **options: Unpack[SubAgentOptions]) -> Tool:
+        """A tool that gives a prompt to this agent, in a conversation of its own, and returns only the answer."""
+        runs_elsewhere = self.connectors or self.api_tools  # their calls pass no gate of ours
+        if options.get("read_only") and self.connectors:
+            raise ConfigError("an agent with connectors can't be kept to read-only tools, since the API runs them")
+        only_reads = not (runs_elsewhere or self.catalog.servers) and all(tool.read_only for tool in self.own_tools)
+        task = "The task, with all that is needed for it. The agent sees nothing else of this conversation."
+        return sub_agent(self, name, description, task, {"read_only": only_reads, **options})
+
     async def compact(self, conversation: Conversation, **options: Unpack[RunOptions[ContextT]]) -> bool:
         """Summarise the older part of a conversation now. Returns whether its context got shorter."""
         async with self._running(self._session, conversation, options) as run:
@@ -288,6 +298,7 @@ class Agent(Settings[ContextT]):
                     terms=terms,
                     session=session,
                     spending=Spending(session),
+                    drive=drive_child,
                     conversation=conversation,
                     first_position=len(conversation.entries),
                     permissions=permissions,

@@ -6,13 +6,15 @@ from copy import deepcopy
 from dataclasses import replace
 
 from warmloop.conversation.errors import WarmloopError
-from warmloop.conversation.events import CallFinished, CallStarted, Event, RunFinished
+from warmloop.conversation.events import CallFinished, CallStarted, ChildEvent, Event, RunFinished
 
 _NOT_ASYNC = "on_event must be a plain function; to await between events, use `stream`"
 
 
 class Listeners:
-    def __init__(self, *functions: Callable[[Event], object] | None) -> None:
+    def __init__(self, *functions: Callable[[Event], object] | None, outer: "Listeners | None" = None) -> None:
+        """`outer` are those of the parent's run, whose faults stop this one too."""
+        self._outer = outer
         self._functions = [function for function in functions if function is not None]
         self._error: Exception | None = None
         if any(inspect.iscoroutinefunction(part) for each in self._functions for part in (each, type(each).__call__)):
@@ -33,6 +35,8 @@ class Listeners:
 
     def raise_fault(self) -> None:
         """Raise what a listener raised, if any did. This waits for a point where no paid work is lost by it."""
+        if self._outer is not None:
+            self._outer.raise_fault()
         error, self._error = self._error, None
         if error:  # as itself, it could pass for a fault of the request that is under way
             raise WarmloopError(f"on_event raised {error!r}") from error
@@ -45,6 +49,8 @@ def _copy(event: Event) -> Event:
             return deepcopy(event)
         case CallFinished():
             return replace(event, call=deepcopy(event.call), content=deepcopy(event.content))
+        case ChildEvent():
+            return replace(event, event=_copy(event.event))
         case RunFinished(result):
             return RunFinished(replace(result, pending=deepcopy(result.pending), output=deepcopy(result.output)))
     return event

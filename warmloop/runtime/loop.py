@@ -65,6 +65,11 @@ async def drive(
     return _result(run, status, start)
 
 
+async def drive_child(run: Run, prompt: Prompt | None) -> Result[Any]:
+    """Decisions and steers come through the top run. A child's limits count from its prompt, across pauses."""
+    return await drive(run, prompt, {}, 0.0, Inbox())
+
+
 async def _within_limits(run: Run, inbox: Inbox, elapsed: float) -> Status:
     limit = run.settings.max_seconds
     with anyio.move_on_after(None if limit is None else limit - elapsed):
@@ -90,7 +95,7 @@ async def _loop(run: Run, keep_warm: Refresher, started: float) -> Status:
             if state.is_steered:
                 continue
             if state.pending:
-                return "approval_required"
+                return _pause(run)
             if keeps_failing(state):
                 return "no_progress"
         status = None if state.needs_reply else await _ending(run)
@@ -105,6 +110,11 @@ async def _loop(run: Run, keep_warm: Refresher, started: float) -> Status:
         except RequestError as error:
             if not await fall_back(run, error.failure):
                 raise
+
+
+def _pause(run: Run) -> Status:
+    """Why calls are still open: one awaits approval, or the money ran out within a sub-agent."""
+    return "max_cost" if run.spending.is_over_budget() and not run.conversation.pending else "approval_required"
 
 
 def _limit_reached(run: Run, seconds: float) -> Status | None:

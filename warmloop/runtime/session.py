@@ -40,6 +40,9 @@ class Session(Memoizing):
     loop: Loop = field(default_factory=Loop.current)
     """Where it was opened. Its connections and locks work nowhere else."""
 
+    children: "dict[Settings[Any], Session]" = field(default_factory=dict)
+    """Those of its sub-agents, which stay open with it."""
+
     base: "Session | None" = None
     """The agent's own session, if this is one run's view of it."""
 
@@ -102,4 +105,7 @@ async def open_session(settings: Settings[Any]) -> AsyncIterator[Session]:
         if settings.code:
             limits = settings.code if isinstance(settings.code, CodeLimits) else None
             sandbox = await stack.enter_async_context(Sandbox(limits))
-        yield Session(settings, endpoint, knowledge_of(endpoint.url, settings.model), catalog, connections, sandbox)
+        session = Session(settings, endpoint, knowledge_of(endpoint.url, settings.model), catalog, connections, sandbox)
+        for child in settings.sub_agents:
+            session.children[child] = await stack.enter_async_context(open_session(child.as_child_of(settings, client)))
+        yield session

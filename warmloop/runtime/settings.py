@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, get_args
@@ -19,6 +19,7 @@ from warmloop.policies.limits import Limits
 from warmloop.policies.models import Prices, model_named
 from warmloop.policies.permissions import Permissions, read_rules
 from warmloop.runtime.api.endpoint import Client
+from warmloop.runtime.sub_agent import SubAgent
 from warmloop.tools import lookup
 from warmloop.tools.builtin import RESERVED_NAMES
 from warmloop.tools.catalog import Catalog
@@ -149,7 +150,9 @@ class Settings(Memoizing, Generic[ContextT]):
         if len({connector.name for connector in self.connectors}) < len(self.connectors):
             raise ConfigError("two connectors have the same name")
         self.narrowed(None)
-        lookup.warn_of_idle_rules(self.catalog, self.permissions, [connector.name for connector in self.connectors])
+        agents = list(self._with_descendants()) if self.denied_tools else []
+        connectors = [connector.name for agent in agents for connector in agent.connectors]
+        lookup.warn_of_idle_rules([agent.catalog for agent in agents], self.permissions, connectors)
         for tool in self.own_tools:
             if tool.pinned and tool.flaw:
                 raise ConfigError(f"the tool {tool.id!r} can't be sent to the API: {tool.flaw}")
@@ -166,6 +169,19 @@ class Settings(Memoizing, Generic[ContextT]):
         vars(other).pop("limits", None)
         other._check_numbers()
         return other
+
+    def as_child_of(self, parent: "Settings[Any]", client: Client | None) -> Self:
+        """These settings with the parent's deny rules. The parent also lends what reaches the API and the user."""
+        denied = (*self.denied_tools, *parent.denied_tools)
+        other = self.sibling(denied_tools=denied, client=self.client or client, elicit=self.elicit or parent.elicit)
+        for derived in ("permissions", "own_tools", "sub_agents"):
+            vars(other).pop(derived, None)
+        return other
+
+    def _with_descendants(self) -> Iterator["Settings[Any]"]:
+        yield self
+        for child in self.sub_agents:
+            yield from child._with_descendants()
 
     def narrowed(self, only: Iterable[str] | None) -> Permissions:
         """The permissions of one run. What the API runs by itself is in the prefix, so no run can leave it out."""
@@ -199,6 +215,10 @@ class Settings(Memoizing, Generic[ContextT]):
     def own_tools(self) -> list[Tool]:
         permissions = self.permissions
         return [tool for tool in self.catalog if not tool.third_party and not permissions.denies(tool)]
+
+    @cached_property
+    def sub_agents(self) -> list["Settings[Any]"]:
+        return list(dict.fromkeys(tool.agent for tool in self.own_tools if isinstance(tool, SubAgent) and tool.agent))
 
     @cached_property
     def limits(self) -> Limits:

@@ -57,14 +57,14 @@ class Spending:
 
     def limit_reached(self, seconds: float = 0) -> Status | None:
         own = self.session.settings.limits.reached(self.turns, self._dollars, seconds)
-        return own or ("max_cost" if self._is_over_budget() else None)
+        return own or ("max_cost" if self.is_over_budget() else None)
 
     def require_budget(self) -> None:
         """Every paid request passes here first."""
-        if self._is_over_budget():
+        if self.is_over_budget():
             raise OverBudgetError
 
-    def _is_over_budget(self) -> bool:
+    def is_over_budget(self) -> bool:
         return any(each.session.settings.limits.reached(0, each._dollars, 0) for each in (self, *self._outer_runs()))
 
     def _charge(self, bill: Bill) -> None:

@@ -186,10 +186,10 @@ def instructions(catalog: Catalog, servers: Iterable[str | None]) -> list[str]:
     ]
 
 
-def warn_of_idle_rules(catalog: Catalog, permissions: Permissions, connectors: Iterable[str] = ()) -> None:
+def warn_of_idle_rules(catalogs: Sequence[Catalog], permissions: Permissions, connectors: Iterable[str] = ()) -> None:
     """A deny rule with a misspelt server would otherwise deny nothing, in silence."""
-    servers = [*catalog.directory, *connectors]
+    servers = [*(server for catalog in catalogs for server in catalog.directory), *connectors]
     for rule in permissions.names_no_server(servers):
-        if not any(map(Permissions(denied=(rule,)).denies, catalog)):
+        if not any(map(Permissions(denied=(rule,)).denies, chain(*catalogs))):
             known = ", ".join(f"mcp__{server}" for server in servers[:_LISTED_SERVERS]) or "none"
             log.warning("The deny rule %r names no configured server. There are: %s.", rule, known)

@@ -15,7 +15,7 @@ from typing import Self
 
 import sqlalchemy as sa
 
-from warmloop.conversation.entries import Answer, Decision, Entry, Prompt, Reply, SideRequest, Steer
+from warmloop.conversation.entries import Answer, Decision, Entry, Prompt, Reply, SideRequest, Steer, innermost
 from warmloop.conversation.errors import WarmloopError
 from warmloop.conversation.log import entry_to_json
 from warmloop.conversation.usage import Bill, Total, Usage
@@ -59,7 +59,7 @@ class Progress:
 
     def after(self, new_entries: Sequence[Entry], event_count: int, provisional: SideRequest | None) -> Self:
         total = Total.of([self, *_bills(new_entries)])
-        has_advanced = any(isinstance(entry, Answer) and not entry.is_error for entry in new_entries)
+        has_advanced = any(isinstance(entry, Answer) and not entry.is_error for entry in map(innermost, new_entries))
         return replace(
             self,
             log_length=self.log_length + len(new_entries),
@@ -112,7 +112,7 @@ def append(
     expected = {"of_job": before.job, "had_log": before.log_length, "had_event": before.last_event}
     changes: dict[str, object] = {"log_length": after.log_length, "last_event": after.last_event}
     changes |= {"usage": as_json(total.usage), "cost": total.cost, "seconds": seconds, "stalls": after.stalls}
-    if any(isinstance(entry, Prompt | Decision) for entry in new_entries):
+    if any(isinstance(entry, Prompt | Decision) for entry in map(innermost, new_entries)):
         changes["input"] = None
 
     if not connection.execute(_ADVANCE, expected | changes).rowcount:
@@ -132,7 +132,7 @@ def append(
     if new_events:
         numbered = enumerate(new_events, before.last_event + 1)
         connection.execute(_ADD_EVENTS, [{"run": before.run, "number": n, **each._asdict()} for n, each in numbered])
-    if any(map(_leads_to_call, new_entries)):
+    if any(map(_leads_to_call, map(innermost, new_entries))):
         after = replace(after, steers=steering.waiting(connection, before.run))
     # Last, since the principal's other runs wait for its row.
     bills = _bills([*new_entries, provisional] if provisional else new_entries)

@@ -21,7 +21,7 @@ from pydantic.alias_generators import to_snake
 
 from warmloop.conversation.blocks import text_block
 from warmloop.conversation.encoding import Json, to_bytes
-from warmloop.conversation.events import CallFinished, Event
+from warmloop.conversation.events import CallFinished, ChildEvent, Event
 from warmloop.conversation.result import Status, ToolCall
 from warmloop.conversation.usage import Usage
 
@@ -237,11 +237,19 @@ class StoredEvent(NamedTuple):
 
 
 def stored_event(event: Event) -> StoredEvent:
+    name, data = _named(event)
+    return StoredEvent(name, as_json(data))
+
+
+def _named(event: Event) -> tuple[str, object]:
     data: object = event
     if isinstance(event, CallFinished):
         content, is_truncated = _within_limit(event.content)
         data = _plain(replace(event, content=content)) | {"truncated": is_truncated}
-    return StoredEvent(to_snake(type(event).__name__), as_json(data))
+    elif isinstance(event, ChildEvent):
+        name, inner = _named(event.event)
+        data = {"call_id": event.call_id, "tool": event.tool, "event": name, "data": _plain(inner)}
+    return to_snake(type(event).__name__), data
 
 
 def _within_limit(blocks: Sequence[Json]) -> tuple[tuple[Json, ...], bool]:

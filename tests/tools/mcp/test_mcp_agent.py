@@ -9,6 +9,7 @@ from dataclasses import replace
 import anyio
 import pytest
 from PIL import Image
+from plans import ask, following
 
 from warmloop import Conversation, Profile
 from warmloop.conversation.entries import Withdrawal
@@ -236,3 +237,15 @@ async def test_a_pdf_is_passed_on_if_it_fits(limit, kinds, api, web, make_agent)
     api.script = [Use("mcp__web__act", {}), Say("Done")]
     await make_agent(tools=[web.server()], allowed_tools=["mcp__web"], max_result_tokens=limit).run("Go")
     assert [block["type"] for block in last_result(api)["content"]] == kinds
+
+
+async def test_a_sub_agents_server_stays_open_with_the_parent(rough, api, make_agent, caplog):
+    program = rough()
+    child = make_agent(tools=[program.server()], allowed_tools=["mcp__rough"]).as_tool("child", "Works.")
+    api.script = following(Go=[ask("child", "Work")] * 2, Work=[Use(REPLY)])
+    async with make_agent(tools=[child], denied_tools="mcp__rough__other") as agent:
+        await agent.run("Go")
+        await agent.run("Go")
+        assert len(program.started) == len(program.running) == 1
+    assert not program.running
+    assert "deny rule" not in caplog.text

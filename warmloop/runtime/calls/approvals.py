@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from warmloop.conversation.calls import Approval, ToolCall
 from warmloop.conversation.encoding import plain_copy
-from warmloop.conversation.entries import Decision, Terms
+from warmloop.conversation.entries import ApprovalRequest, Decision, Entry, Nested, Terms
 from warmloop.conversation.errors import ConversationError
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.open_calls import Call
@@ -59,28 +59,37 @@ def decided(call_id: str, verdict: object, now: float) -> Decision | None:
     return Decision(call_id, verdict.approved, verdict.reason, arguments=arguments, by=verdict.by, at=at)
 
 
-def decisions_for(conversation: Conversation, approvals: Approvals, terms: Terms, now: float) -> list[Decision]:
+def decisions_for(conversation: Conversation, approvals: Approvals, terms: Terms, now: float) -> list[Entry]:
     """The entries for a caller's answers. If any is faulty this raises `ConversationError`, so all still wait."""
-    waiting = {call.id: call for call in conversation.pending}
+    waiting = {each.call.id: each for each in conversation.waiting()} if approvals else {}
     if unknown := approvals.keys() - waiting.keys():
         raise ConversationError(f"no call awaits approval under the id {min(unknown)!r}")
-    answered = (call for call in waiting.values() if call.id in approvals)
-    return [made for call in answered if (made := _decision(conversation.state, call, approvals[call.id], terms, now))]
+    entries: list[Entry] = []
+    for key, (path, request, owner) in waiting.items():
+        is_clients = not path and terms.is_clients(request.tool)
+        entry: Entry | None = (
+            _decision(owner.state, request, approvals[key], is_clients, now) if key in approvals else None
+        )
+        if entry:
+            for call_id in reversed(path):
+                entry = Nested(call_id, entry)
+            entries.append(entry)
+    return entries
 
 
-def _decision(state: State, call: ToolCall, verdict: object, terms: Terms, now: float) -> Decision | None:
+def _decision(state: State, call: ApprovalRequest, verdict: object, is_clients: bool, now: float) -> Decision | None:
     if isinstance(verdict, Content):
-        if not terms.is_clients(call.tool):
+        if not is_clients:
             raise ConversationError(f"{call.tool} is not a client tool, so it takes a decision and no result")
         result = tuple(plain_copy(list(verdict.blocks)))
-        return Decision(call.id, True, result=result, is_error=verdict.is_error, at=now)
+        return Decision(call.call_id, True, result=result, is_error=verdict.is_error, at=now)
     try:
-        decision = decided(call.id, verdict, now)
+        decision = decided(call.call_id, verdict, now)
         shown = next((found for found in state.known.values() if found.tool == call.tool), None)
         if decision and decision.arguments is not None and shown and "input_schema" in shown.definition:
             WireTool(shown.name, "", shown.definition["input_schema"]).read(decision.arguments)
     except (InvalidArgumentsError, TypeError, ValueError, RecursionError) as error:
-        raise ConversationError(f"the new arguments for {call.id!r} can't be used: {error}") from None
-    if decision and decision.approved and terms.is_clients(call.tool):
+        raise ConversationError(f"the new arguments for {call.call_id!r} can't be used: {error}") from None
+    if decision and decision.approved and is_clients:
         raise ConversationError(f"{call.tool} is a client tool, so give its result as `Content`")
     return decision

@@ -21,10 +21,12 @@ from warmloop.conversation.events import CallFinished, CallStarted
 from warmloop.conversation.open_calls import Call
 from warmloop.conversation.result import ToolCall
 from warmloop.runtime.calls.approvals import decided, earlier_decision, needs_approval
+from warmloop.runtime.calls.children import run_child
 from warmloop.runtime.calls.invocation import Outcome, failed, run_tool
 from warmloop.runtime.calls.results import failure
 from warmloop.runtime.client_tools import with_result
 from warmloop.runtime.run import Run
+from warmloop.runtime.sub_agent import SubAgent
 from warmloop.tools.builtin import RESERVED_NAMES
 from warmloop.tools.schema.wire import InvalidArgumentsError
 from warmloop.tools.tool import Tool
@@ -36,9 +38,10 @@ MAY_RACE = "This call was not run, because one before it may still be running."
 @dataclass(frozen=True, slots=True)
 class Cleared:
     call: ToolCall
-    invoke: Callable[[], Awaitable[Outcome]]
-    may_act: bool = True
-    """Whether its start has to be logged. Only reading the log itself needs no such record."""
+    invoke: Callable[[], Awaitable[Outcome | None]]
+    """Gives `None` for a sub-agent that has paused."""
+    logs_start: bool = True
+    """Not for reading the log itself, nor for going on with a sub-agent."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,14 +67,16 @@ async def admit(
     run: Run, tool: Tool, call: ToolCall, logged: Call, *, may_ask: bool = True
 ) -> Cleared | Waiting | Outcome:
     """Decide whether a call may run. `logged` holds any earlier decision on it."""
-    if run.state.is_steered and not logged.has_client_result:
+    if run.is_steered and not logged.has_client_result:
         return Waiting(call)
+    if logged.start and logged.nested:  # it passed the gate when it began
+        return replace(_cleared(run, tool, replace(call, arguments=logged.start.arguments)), logs_start=False)
     try:
         call = replace(call, arguments=logged.edit.after) if logged.edit else call
         call = replace(call, arguments=plain_copy(await _checked_arguments(run, tool, call)))
         decision = earlier_decision(tool, call, logged)
         if decision is None and not needs_approval(run.permissions, tool, call, run.context):
-            return Cleared(call, partial(run_tool, run, tool, call))
+            return _cleared(run, tool, call)
         if decision is None and may_ask and tool.id not in run.session.client_tools:
             decision = await _ask(run, call)
     except Exception as error:
@@ -87,8 +92,14 @@ async def admit(
         if decision.arguments is not None:
             return await admit(run, tool, call, logged, may_ask=False)
     if decision.approved:
-        return Cleared(call, partial(run_tool, run, with_result(tool, decision), call))
+        return _cleared(run, with_result(tool, decision), call)
     return Outcome(call, failure(f"The user refused this call. {decision.reason}".strip()))
+
+
+def _cleared(run: Run, tool: Tool, call: ToolCall) -> Cleared:
+    if isinstance(tool, SubAgent):
+        return Cleared(call, partial(run_child, run, tool, call))
+    return Cleared(call, partial(run_tool, run, tool, call))
 
 
 async def _log(run: Run, logged: Call, entry: ApprovalRequest | Decision) -> None:
@@ -98,13 +109,17 @@ async def _log(run: Run, logged: Call, entry: ApprovalRequest | Decision) -> Non
 
 
 async def _ask(run: Run, call: ToolCall) -> Decision | None:
-    """The callback's decision. `None` if there is none, it leaves the call waiting, or the user speaks first."""
-    if not (approve := run.settings.approve) or run.state.is_steered:
-        return None
+    """The decision of the nearest callback that makes one. `None` if none does, or if the user speaks first."""
+    shown = call
     with anyio.CancelScope() as scope:
         run.asking.add(scope)
         try:
-            return decided(call.id, await _awaited(approve, deepcopy(call), run.context), run.settings.clock())
+            for each in run.lineage:
+                if (approve := each.settings.approve) and not run.is_steered:
+                    verdict = await _awaited(approve, deepcopy(shown), run.context)
+                    if decision := decided(call.id, verdict, run.settings.clock()):
+                        return decision
+                shown = replace(shown, id=f"{each.parent.call_id}/{shown.id}") if each.parent else shown
         finally:
             run.asking.discard(scope)
     return None
@@ -123,8 +138,8 @@ async def _checked_arguments(run: Run, tool: Tool, call: ToolCall) -> Json:
         raise ValueError(f"before_call returned arguments that don't fit. {error}") from None
 
 
-async def complete(run: Run, verdict: Cleared | Outcome, to_answer: Callable[[Outcome], Answer]) -> Outcome:
-    """Run a call if it was cleared, and log its answer."""
+async def complete(run: Run, verdict: Cleared | Outcome, to_answer: Callable[[Outcome], Answer]) -> Outcome | None:
+    """Run a call if it was cleared, and log its answer. A sub-agent that pauses has none yet."""
     if isinstance(verdict, Outcome):
         decline(run, verdict, to_answer(verdict))
         await run.save()
@@ -135,9 +150,10 @@ async def complete(run: Run, verdict: Cleared | Outcome, to_answer: Callable[[Ou
         await anyio.lowlevel.checkpoint_if_cancelled()
         run.emit(CallStarted(call))
         run.emit.raise_fault()
-        if verdict.may_act:
+        if verdict.logs_start:
             await run.append(Start(call.id, call.tool, call.arguments))  # from here on, its outcome may be unknown
-        outcome = await verdict.invoke()
+        if (outcome := await verdict.invoke()) is None:
+            return None
         answer = to_answer(outcome)
         observe(finished := CallFinished(call, answer.content, answer.is_error, outcome.exception))
     run.record(answer)

@@ -8,12 +8,13 @@ from typing import Literal, TypeAlias
 from warmloop.conversation.blocks import SERVER_SEARCH, is_from_container, query_of, text_block, text_of
 from warmloop.conversation.calls import UNKNOWN_OUTCOME, unwrap
 from warmloop.conversation.encoding import Json
-from warmloop.conversation.entries import Answer, Note
+from warmloop.conversation.entries import Answer, Fork, Note
 from warmloop.conversation.open_calls import Call
 from warmloop.conversation.result import ToolCall
 from warmloop.policies.progress import with_repetition_noted
 from warmloop.runtime.api.stream import CUT_OFF
 from warmloop.runtime.calls import gate, results
+from warmloop.runtime.calls.children import stopped_early
 from warmloop.runtime.calls.gate import Cleared, Waiting
 from warmloop.runtime.calls.history import search_history
 from warmloop.runtime.calls.invocation import Outcome, failed
@@ -23,6 +24,7 @@ from warmloop.runtime.calls.search import search
 from warmloop.runtime.context.discovery import introductions, unseen
 from warmloop.runtime.context.kept_results import keep
 from warmloop.runtime.run import Run
+from warmloop.runtime.sub_agent import SubAgent
 from warmloop.runtime.tasks import task_group
 from warmloop.tools import builtin, lookup
 from warmloop.tools.schema.wire import InvalidArgumentsError, WireTool
@@ -60,7 +62,7 @@ async def answer_calls(run: Run) -> None:
         admitted = [(job, await _admit(run, job, may_race)) for job in batch]
         decided = [(job, verdict) for job, verdict in admitted if not isinstance(verdict, Waiting)]
         may_race |= await _perform_together(run, decided)
-        if len(decided) < len(admitted):
+        if any(job.logged.answer is None for job in batch):
             break
     for job in chain.from_iterable(batches):
         await _admit(run, job, may_race)  # only so that the user gets every question at once
@@ -85,7 +87,11 @@ def abandon_calls(run: Run) -> None:
         is_denied = logged.request and not (logged.decision and logged.decision.approved)
         why = "The user refused this call." if is_denied else gate.SPOKE_FIRST
         may_have_run = logged.started or bool(logged.request and run.state.terms.is_clients(call.tool))
-        outcome = Outcome(call, failure(UNKNOWN_OUTCOME if may_have_run else why), may_be_running=may_have_run)
+        if logged.nested:
+            why = stopped_early(run.conversation.child(logged.id), "the user spoke first")
+        elif may_have_run:
+            why = UNKNOWN_OUTCOME
+        outcome = Outcome(call, failure(why), may_be_running=may_have_run)
         gate.decline(run, outcome, _answer(run, _Job(logged, call, None), outcome))
 
 
@@ -104,7 +110,7 @@ async def _resolve(run: Run, logged: Call) -> _Job:
     if is_builtin and name != _CALL:
         arguments = _builtin(name).mend(arguments)
     denial = None
-    if logged.started and not (tool and (tool.idempotent or (tool.read_only and not tool.third_party))):
+    if logged.started and not _may_run_again(logged, tool):
         denial = UNKNOWN_OUTCOME
     elif logged.is_void:
         denial = "This call was not run, because the model that made it was replaced."
@@ -120,6 +126,12 @@ async def _resolve(run: Run, logged: Call) -> _Job:
         advice = " Search for the tool that you need." if run.state.prefix and run.state.prefix.directory else ""
         denial = lookup.no_such_tool(name, run.session.catalog, run.permissions, own) + advice
     return _Job(logged, ToolCall(logged.id, tool.id if tool else name, arguments), tool, denial)
+
+
+def _may_run_again(logged: Call, tool: Tool | None) -> bool:
+    if logged.nested:  # a fork can't go on from another agent's log, nor the reverse
+        return isinstance(tool, SubAgent) and isinstance(logged.nested[0], Fork) == (tool.agent is None)
+    return tool is not None and (tool.idempotent or (tool.read_only and not tool.third_party))
 
 
 def _unwrap(block: Json) -> tuple[str, Json]:
@@ -144,12 +156,12 @@ async def _admit(run: Run, job: _Job, may_race: bool) -> _Verdict | Waiting:
         return failed(job.call, error, "The call failed")
     if job.call.tool == _SEARCH:
         return "search"
-    return Cleared(job.call, partial(_use_builtin, run, job.call), may_act=job.call.tool == _CODE)
+    return Cleared(job.call, partial(_use_builtin, run, job.call), logs_start=job.call.tool == _CODE)
 
 
 async def _perform(run: Run, job: _Job, verdict: _Verdict) -> bool:
     """Run a call if it may run, and log its answer. Returns whether it may still be running."""
-    if isinstance(verdict, Cleared) and run.state.is_steered and not job.logged.has_client_result:
+    if isinstance(verdict, Cleared) and run.is_steered and not job.logged.has_client_result:
         return False
     if isinstance(verdict, str):
         try:
@@ -157,7 +169,8 @@ async def _perform(run: Run, job: _Job, verdict: _Verdict) -> bool:
             return False
         except ToolError as error:
             verdict = failed(job.call, error, "The call failed")
-    return (await gate.complete(run, verdict, partial(_answer, run, job))).may_be_running
+    outcome = await gate.complete(run, verdict, partial(_answer, run, job))
+    return outcome is not None and outcome.may_be_running
 
 
 @cache

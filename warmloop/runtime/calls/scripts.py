@@ -40,13 +40,14 @@ async def run_script(run: Run, script: ToolCall) -> Outcome:
                 verdict = await gate.admit(run, tool, call, logged := Call({}, is_whole=True))
             if logged.edit and logged.edit.remark:
                 edits.append(f"{tool.id}: {logged.edit.remark}")
-            if run.state.is_steered:
+            if run.is_steered:
                 verdict = Outcome(call, failure(gate.SPOKE_FIRST))
             elif isinstance(verdict, Waiting):
                 verdict = Outcome(call, failure("This call needs approval. Make it directly, not from code."))
             elif isinstance(verdict, Cleared) and not tool.read_only:
                 unfinished.add(call.id)  # and stays so if the script ends first
             outcome = await gate.complete(run, verdict, _whole_answer)
+            assert outcome  # a sub-agent that a script calls can't pause
             if not outcome.may_be_running:
                 unfinished.discard(call.id)
         return _value(tool, outcome)

@@ -90,7 +90,7 @@ def _resume(run: Run, given: Terms, approvals: Approvals) -> None:
             return  # it has been answered
         raise ConversationError(f"this run owes an answer of the type {state.terms.output}, so give it `output` again")
     terms = replace(given, only_tools=state.terms.only_tools) if given.only_tools is None else given
-    run.permissions = run.settings.narrowed(terms.only_tools)
+    run.permissions = replace(run.permissions, only=run.settings.narrowed(terms.only_tools).only)
     if terms != state.terms or state.interruption:
         run.record(Resume(terms))
     for decision in decisions:

@@ -43,7 +43,7 @@ class Proxy:
         self._profile = profile
         self._catalog, self._permissions, self._list_found = catalog, permissions, list_found
         self._connections = Connections(catalog, permissions)
-        lookup.warn_of_idle_rules(catalog, permissions)
+        lookup.warn_of_idle_rules([catalog], permissions)
         about = f"{lookup.SEARCH_TOOLS['description']} There are tools for:\n{lookup.directory(catalog, permissions)}"
         self._search = WireTool(FIND, about, lookup.SEARCH_TOOLS["input_schema"])
         self._introduced: set[str | None] = set()
