@@ -8,7 +8,9 @@ from mcp import Client, StdioServerParameters
 from PIL import Image
 from skill_kit import write_skill
 
+from warmloop import FileStore
 from warmloop.testing import Say, Use
+from warmloop.tools import skills
 
 
 @pytest.fixture(autouse=True)
@@ -48,3 +50,15 @@ async def test_the_proxy_serves_skills():
     assert "mcp__skills__invoices" in found.content[0].text
     assert used.content[0].text.startswith("Round down.")
     assert logo.content[0].type == "image"
+
+
+async def test_instructions_come_back_in_another_process(api, make_agent, start):
+    api.script, api.expect = [Use("mcp__skills__invoices"), Say("word " * 2_000), Say("Yes")], {"rewrites": 1}
+    agent, store = make_agent(tools=skills("skills")), FileStore("chat.jsonl")
+    conversation = (await agent.run("Bill Acme", store=store)).conversation
+    await agent.run("Is that all?", conversation, store=store)
+    assert await agent.compact(conversation, store=store)
+
+    api.script = [Say("Done")]
+    assert start("run", "More", "--skills", "skills", "--conversation", "chat.jsonl").communicate()[0] == "Done\n"
+    assert json.dumps(api.requests[-1].body).count("Its result was:\\nRound down.") == 1

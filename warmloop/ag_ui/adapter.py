@@ -24,7 +24,7 @@ from warmloop.runtime.settings import Settings
 from warmloop.tools.content import prompt_content
 from warmloop.tools.threads import in_thread
 
-News: TypeAlias = AsyncGenerator[tuple[str, Json], None]
+RunEvents: TypeAlias = AsyncGenerator[tuple[str, Json], None]
 """A run's events, named and shaped as the worker stores them. A `keep_alive` comes when it has been quiet."""
 
 _DECISION = {
@@ -62,7 +62,7 @@ class Thread(Protocol):
         """End whatever would hold up a new prompt, and wait for that."""
 
     async def start(self, plan: Plan, conversation: Conversation) -> None: ...
-    def follow(self) -> News:
+    def follow(self) -> RunEvents:
         """The events of the run that was started, or else of the one that `load` found."""
 
 
@@ -84,7 +84,7 @@ async def respond(request: core.RunAgentInput, thread: Thread, agent: Settings) 
         if stored.is_running:  # it may have logged more, which the client has not chosen to leave out
             later = await _checked_plan(request, stored := await thread.load(), agent)
             plan = later if plan.fork_before is not None else replace(later, fork_before=None)
-    entries, news = stored.conversation.entries, None
+    entries, run_events = stored.conversation.entries, None
     if plan.content is not None or plan.answers:
         conversation = stored.conversation
         conversation = conversation if plan.fork_before is None else conversation.fork(before=plan.fork_before)
@@ -92,10 +92,10 @@ async def respond(request: core.RunAgentInput, thread: Thread, agent: Settings) 
         if plan.content is not None:
             entries.append(Prompt(tuple(plan.content), tags=plan.options["tags"]))
         await thread.start(plan, conversation)
-        news = thread.follow()
+        run_events = thread.follow()
     elif stored.is_running:
-        entries, news = entries[: stored.events_from], thread.follow()
-    body = _encoded(_events(request, thread, Translator(shown(messages_in(entries))), news, stored))
+        entries, run_events = entries[: stored.events_from], thread.follow()
+    body = _encoded(_events(request, thread, Translator(shown(messages_in(entries))), run_events, stored))
     return StreamingResponse(body, 200, {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}, "text/event-stream")
 
 
@@ -112,15 +112,15 @@ async def _checked_plan(request: core.RunAgentInput, stored: Stored, agent: Sett
 
 
 async def _events(
-    request: core.RunAgentInput, thread: Thread, translator: Translator, news: News | None, stored: Stored
+    request: core.RunAgentInput, thread: Thread, translator: Translator, run_events: RunEvents | None, stored: Stored
 ) -> AsyncIterator[core.BaseEvent | None]:
     yield core.RunStartedEvent(thread_id=request.thread_id, run_id=request.run_id)
     ending: Json | None = {}
-    if news:
+    if run_events:
         ending = None
         yield translator.snapshot()
-        async with aclosing(news):
-            async for name, data in news:
+        async with aclosing(run_events):
+            async for name, data in run_events:
                 ending = data if name in ("run_finished", "run_paused") else None
                 for event in [None] if name == "keep_alive" else translator.translate(name, data):
                     yield event

@@ -1,7 +1,6 @@
 """An ASGI application that serves one agent to AG-UI frontends."""
 
 import hashlib
-import inspect
 import json
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -23,6 +22,7 @@ from warmloop.ag_ui.adapter import read_request, respond
 from warmloop.ag_ui.files import FileThread, LiveRun
 from warmloop.runtime.agent import Agent, RunOptions
 from warmloop.runtime.tasks import background_tasks
+from warmloop.tools.callbacks import awaited
 
 _MAX_BODY_BYTES = 32 * 2**20
 _DRAIN_SECONDS = 20
@@ -75,10 +75,10 @@ class AgUi(anyio.AsyncContextManagerMixin):
                         await run.has_ended.wait()
 
     async def _post(self, request: Request) -> Response:
-        if not (principal := await _awaited(self._authenticate(request))):
+        if not (principal := await awaited(self._authenticate(request))):
             raise HTTPException(401, "the request's credentials are missing or not valid")
         given = await read_request(Request(request.scope, _bounded(request.receive)))
-        options = await _awaited(self._run_options(principal))
+        options = await awaited(self._run_options(principal))
         key = hashlib.sha256(json.dumps([principal, given.thread_id], sort_keys=True).encode()).hexdigest()
         file = self._folder / f"{key[:32]}.jsonl"
         async with self._locks.setdefault(file, anyio.Lock()):
@@ -98,10 +98,6 @@ def _bounded(receive: Receive) -> Receive:
         return message
 
     return counting
-
-
-async def _awaited(value: Any) -> Any:
-    return await value if inspect.isawaitable(value) else value
 
 
 async def _problem(_: Request, error: Exception) -> Response:

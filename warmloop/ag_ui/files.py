@@ -10,7 +10,7 @@ from anyio.abc import TaskGroup
 from pydantic.alias_generators import to_snake
 from pydantic_core import to_jsonable_python
 
-from warmloop.ag_ui.adapter import News, Stored, through_prompt
+from warmloop.ag_ui.adapter import RunEvents, Stored, through_prompt
 from warmloop.ag_ui.planning import Plan
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import WarmloopError
@@ -37,23 +37,23 @@ class LiveRun:
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     has_ended: anyio.Event = field(default_factory=anyio.Event)
     _events: list[tuple[str, Json]] = field(default_factory=list)
-    _has_news: anyio.Event = field(default_factory=anyio.Event)
+    _has_more: anyio.Event = field(default_factory=anyio.Event)
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         if not isinstance(event, RunFinished):  # an exception's text may hold secrets
-            self.tell(to_snake(type(event).__name__), to_jsonable_python(event, fallback=lambda _: None))
+            self.publish(to_snake(type(event).__name__), to_jsonable_python(event, fallback=lambda _: None))
 
-    def tell(self, name: str, data: Json) -> None:
+    def publish(self, name: str, data: Json) -> None:
         self._events.append((name, data))
-        self._has_news.set()
-        self._has_news = anyio.Event()
+        self._has_more.set()
+        self._has_more = anyio.Event()
 
-    async def follow(self) -> News:
+    async def follow(self) -> RunEvents:
         sent = 0
         while sent < len(self._events) or not self.has_ended.is_set():
             if sent == len(self._events):
                 with anyio.move_on_after(_KEEP_ALIVE_SECONDS):
-                    await self._has_news.wait()
+                    await self._has_more.wait()
             fresh, sent = self._events[sent:], len(self._events)
             for event in fresh or [("keep_alive", {})]:
                 yield event
@@ -87,18 +87,18 @@ class FileThread:
             await FileStore(path.with_suffix(f".{uuid.uuid4().hex[:8]}.jsonl")).save(self._loaded)
             await self._store.replace(conversation)
         self._run = self._runs[path] = LiveRun(conversation, len(conversation.entries), plan.content is None)
-        self._tasks.start_soon(self._converse, plan, self._run)
+        self._tasks.start_soon(self._execute, plan, self._run)
 
-    def follow(self) -> News:
+    def follow(self) -> RunEvents:
         assert self._run
         return self._run.follow()
 
-    async def _converse(self, plan: Plan, run: LiveRun) -> None:
+    async def _execute(self, plan: Plan, run: LiveRun) -> None:
         ending: Json = {"status": "cancelled"}
         try:
             with run.scope:
                 options = with_input(self._options, {**plan.options, "approvals": plan.answers})
-                options |= {"store": self._store, "on_event": run.hear}
+                options |= {"store": self._store, "on_event": run.on_event}
                 ending = {"status": (await self._agent.run(plan.content, run.conversation, **options)).status}
         except Exception as error:
             # Only our own errors are written to be shown. The text of any other may hold secrets.
@@ -109,5 +109,5 @@ class FileThread:
             }
         finally:
             del self._runs[self._store.path]
-            run.tell("run_finished", ending)
+            run.publish("run_finished", ending)
             run.has_ended.set()

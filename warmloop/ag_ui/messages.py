@@ -69,7 +69,7 @@ def _user_content(blocks: list[Json]) -> str | list[Any]:
     return parts
 
 
-def words_of(content: str | Sequence[Any]) -> str:
+def plain_text(content: str | Sequence[Any]) -> str:
     """What tells an edit, since images are stored shrunk. Blank text isn't stored at all."""
     parts: Sequence[Any] = [core.TextPart(text=content)] if isinstance(content, str) else content
     texts = (part.text for part in parts if part.type == "text")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from ag_ui import core
 
-from warmloop.ag_ui.messages import MESSAGE_TAG, RUN_TAG, blocks_of, prompt_id, words_of
+from warmloop.ag_ui.messages import MESSAGE_TAG, RUN_TAG, blocks_of, plain_text, prompt_id
 from warmloop.conversation.blocks import text_block, text_of
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.history import Message, messages_in
@@ -55,7 +55,7 @@ def _is_of(stored: Message, request: core.RunAgentInput, last: core.UserMessage)
     """Whether this same request logged the prompt, which may have joined several messages."""
     tags = stored.prompt.tags if stored.prompt else {}
     is_tagged = (tags.get(RUN_TAG), tags.get(MESSAGE_TAG)) == (request.run_id, last.id)
-    return is_tagged and text_of(stored.content).endswith(words_of(last.content))
+    return is_tagged and text_of(stored.content).endswith(plain_text(last.content))
 
 
 def _compare(messages: list[core.Message], stored: list[Message]) -> tuple[int, list[core.UserMessage]]:
@@ -67,7 +67,7 @@ def _compare(messages: list[core.Message], stored: list[Message]) -> tuple[int, 
         if not isinstance(message, core.UserMessage):
             new = [] if message.role in ("assistant", "tool") else new
             continue
-        words, index = words_of(message.content), indexes.get(message.id)
+        words, index = plain_text(message.content), indexes.get(message.id)
         if index is not None and texts[index] != words:
             return index, [message]
         if index is None and message is not messages[-1] and texts[kept : kept + 1] == [words]:

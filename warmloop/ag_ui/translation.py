@@ -34,9 +34,9 @@ class Translator:
             self._reply = None  # its calls have been answered, so this is the next
         match name:
             case "text_delta" if data["text"]:
-                yield from self._say(data["text"])
+                yield from self._write_text(data["text"])
             case "thinking_delta":
-                yield from self._think(data["text"])
+                yield from self._write_thinking(data["text"])
             case "arguments_delta" if data["call_id"] and data["call_id"] not in self._known:
                 yield from self._write_call(data["call_id"], data["tool"], data["text"])
             case "turn_finished":
@@ -57,7 +57,7 @@ class Translator:
 
     def close(self) -> Events:
         """End all that is open, and forget the turn under way."""
-        yield from self._end_prose()
+        yield from self._end_text_and_thinking()
         yield from (core.ToolCallEndEvent(tool_call_id=call_id) for call_id in self._calls)
         self._text, self._calls = "", {}
 
@@ -70,24 +70,24 @@ class Translator:
     def _reply_id(self) -> str:
         return self._reply.id if self._reply else next_id("assistant", self._messages)
 
-    def _say(self, text: str) -> Events:
+    def _write_text(self, text: str) -> Events:
         if not self._open_text:
-            yield from self._end_prose()
+            yield from self._end_text_and_thinking()
             self._open_text = self._reply_id()
             yield core.TextMessageStartEvent(message_id=self._open_text, role="assistant")
         self._text += text
         yield core.TextMessageContentEvent(message_id=self._open_text, delta=text)
 
-    def _think(self, text: str) -> Events:
+    def _write_thinking(self, text: str) -> Events:
         if not self._open_thinking:
-            yield from self._end_prose()
+            yield from self._end_text_and_thinking()
             self._open_thinking = f"thinking-{uuid.uuid4().hex}"
             yield core.ReasoningStartEvent(message_id=self._open_thinking)
             yield core.ReasoningMessageStartEvent(message_id=self._open_thinking, role="reasoning")
         if text:  # a model may hide its thinking
             yield core.ReasoningMessageContentEvent(message_id=self._open_thinking, delta=text)
 
-    def _end_prose(self) -> Events:
+    def _end_text_and_thinking(self) -> Events:
         if self._open_text:
             yield core.TextMessageEndEvent(message_id=self._open_text)
         if self._open_thinking:
@@ -97,7 +97,7 @@ class Translator:
 
     def _write_call(self, call_id: str, tool: str, text: str) -> Events:
         if call_id not in self._calls:
-            yield from self._end_prose()
+            yield from self._end_text_and_thinking()
             self._calls[call_id] = tool_call(call_id, tool, "")
             yield core.ToolCallStartEvent(tool_call_id=call_id, tool_call_name=tool, parent_message_id=self._reply_id())
         self._calls[call_id].function.arguments += text

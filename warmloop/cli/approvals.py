@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 
 from warmloop.cli import questions
-from warmloop.cli.keyboard import read_answer, somebody_is_there
+from warmloop.cli.keyboard import is_interactive, read_answer
 from warmloop.cli.terminal import one_line, say
 from warmloop.conversation.result import ToolCall
 from warmloop.policies.permissions import Permissions
@@ -18,9 +18,9 @@ from warmloop.tools.mcp.question import Question, Response
 from warmloop.tools.tool import Tool
 
 
-def asking(agent: Agent[Any]) -> Agent[Any]:
+def with_terminal_prompts(agent: Agent[Any]) -> Agent[Any]:
     """Bring approvals and servers' questions to the terminal, if somebody is there and the agent has no other way."""
-    return _User(agent).agent if somebody_is_there() else agent
+    return _User(agent).agent if is_interactive() else agent
 
 
 class _User:

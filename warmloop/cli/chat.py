@@ -14,7 +14,7 @@ from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.patch_stdout import patch_stdout
 from prompt_toolkit.shortcuts import CompleteStyle
 
-from warmloop.cli.approvals import asking
+from warmloop.cli.approvals import with_terminal_prompts
 from warmloop.cli.display import Display, noting_what_is_kept, spending
 from warmloop.cli.options import AgentFlags, build_agent
 from warmloop.cli.saved_chats import latest_chat, new_chat, pick_chat
@@ -41,12 +41,12 @@ _HELP = """\
 Ctrl-C stops a turn. Alt-Enter starts a new line."""
 
 
-async def talk(flags: AgentFlags, file: Path | None, *, latest: bool, pick: bool, saves: bool) -> None:
+async def run_chat(flags: AgentFlags, file: Path | None, *, latest: bool, pick: bool, saves: bool) -> None:
     if bool(file) + latest + pick > 1:
         raise ConfigError("give only one of --conversation, --continue and --resume")
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise ConfigError("chat needs a terminal; in a script, use: warmloop run --conversation FILE")
-    agent = asking(build_agent(flags))
+    agent = with_terminal_prompts(build_agent(flags))
     file = latest_chat() if latest else await pick_chat() if pick else file or (new_chat() if saves else None)
     store = FileStore(file) if file else None
     chat = _Chat(agent, store.load() if store else Conversation(), store if saves else None)
@@ -55,7 +55,7 @@ async def talk(flags: AgentFlags, file: Path | None, *, latest: bool, pick: bool
         chat.greet()
         while (line := await _read(editor)) != "/exit":
             with cancelled_by(signal.SIGINT) as interrupts:
-                await chat.obey(line)
+                await chat.handle_line(line)
             if interrupts:
                 say("Stopped. Say something else, or /continue.", "yellow")
 
@@ -87,7 +87,7 @@ class _Chat:
             say("Resumed. The last answer was:", "dim")
             print(clean(text_of(state.reply.blocks, "")))
 
-    async def obey(self, line: str) -> None:
+    async def handle_line(self, line: str) -> None:
         word, _, rest = line.partition(" ")
         try:
             if word in self.commands:

@@ -5,12 +5,11 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from warmloop.cli.options import AgentFlags, Reference
+from warmloop.cli.options import AgentFlags, File, Reference
 from warmloop.cli.signals import run_until_stopped
 from warmloop.cli.startup import importing
 from warmloop.conversation.errors import ConfigError
 
-File = Annotated[Path | None, Parameter(metavar="FILE")]
 CallIds = Annotated[tuple[str, ...], Parameter(metavar="ID", show_default=False)]
 
 
@@ -83,9 +82,9 @@ async def chat(
         no_save: Keep nothing on disk: neither the conversation nor the lines that you type.
     """
     with importing():
-        from warmloop.cli.chat import talk
+        from warmloop.cli.chat import run_chat
 
-    await talk(flags, conversation, latest=continue_, pick=resume, saves=not no_save)
+    await run_chat(flags, conversation, latest=continue_, pick=resume, saves=not no_save)
 
 
 async def emulate(

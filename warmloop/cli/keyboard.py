@@ -6,7 +6,7 @@ import sys
 import anyio
 
 
-def somebody_is_there() -> bool:
+def is_interactive() -> bool:
     return sys.stdin.isatty() and sys.stderr.isatty()
 
 

@@ -33,7 +33,7 @@ async def login(server: str, /, *, mcp_config: Files, scope: Scopes = ()) -> int
     from warmloop.tools.mcp.login import log_in
 
     chosen = _find(server, mcp_config)
-    with _explained(chosen):
+    with _oauth_errors_explained(chosen):
         await log_in(chosen, scope)
     catalog = Catalog([chosen])
     if await list_tools(catalog, Permissions()):
@@ -53,7 +53,7 @@ async def logout(server: str, /, *, mcp_config: Files) -> None:
     from warmloop.tools.mcp.login import log_out
 
     chosen = _find(server, mcp_config)
-    with _explained(chosen):
+    with _oauth_errors_explained(chosen):
         revoked = await log_out(chosen)
     if revoked is None:
         print(f"You were not logged in to {one_line(server)}.")
@@ -76,7 +76,7 @@ def _find(name: str, files: Files) -> McpServer:
 
 
 @contextmanager
-def _explained(server: McpServer) -> Iterator[None]:
+def _oauth_errors_explained(server: McpServer) -> Iterator[None]:
     """Turn the SDK's errors into ours, and mute its logs and spans."""
     from mcp.client.oauth import OAuthError, PreRegistrationRequiredError
 

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from warmloop.cli.approvals import allow_rule, asking, explain_pending
+from warmloop.cli.approvals import allow_rule, explain_pending, with_terminal_prompts
 from warmloop.cli.display import Display, noting_what_is_kept
 from warmloop.cli.exits import exit_code
 from warmloop.cli.options import AgentFlags, build_agent
@@ -54,7 +54,7 @@ async def run_task(
     as_json: bool,
     verbose: bool,
 ) -> int:
-    agent = asking(build_agent(flags))
+    agent = with_terminal_prompts(build_agent(flags))
     display = Display(streaming=sys.stdout.isatty() and not as_json, verbose=verbose)
     options: RunOptions[Any] = {"approvals": approvals, "on_event": display.show}
     conversation = Conversation()

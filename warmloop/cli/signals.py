@@ -15,7 +15,7 @@ from warmloop.cli.exits import killed_by
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 1.0
+_BLOCKED_AFTER_SECONDS = 1.0
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def cancelled_by(*signals: signal.Signals) -> Iterator[list[int]]:
 
     def handle(number: int, _frame: object) -> None:
         nonlocal first_came
-        if time.monotonic() - first_came > _PATIENCE_SECONDS and not scope.cancel_called:
+        if time.monotonic() - first_came > _BLOCKED_AFTER_SECONDS and not scope.cancel_called:
             raise KeyboardInterrupt  # some code is blocking the event loop, so nothing else can reach it
         first_came = min(first_came, time.monotonic())
         received.append(number)

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Self
 import anyio
 from anyio.abc import TaskGroup
 
+from warmloop.conversation.blocks import text_block
 from warmloop.conversation.encoding import Json, plain_copy
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.typecheck import check_fields
@@ -162,7 +163,7 @@ class _Script:
         if self._unanswered:
             parts.append(f"Tool calls cancelled while running, with unknown outcome: {self._unanswered}.")
         text = "\n".join(filter(None, parts)) or "The script printed and returned nothing."
-        return Content([{"type": "text", "text": text}], is_error=self._error is not None)
+        return Content([text_block(text)], is_error=self._error is not None)
 
     def _stop(self, reason: str) -> None:
         if len(reason) > _ERROR_CHARS:  # a traceback ends with the cause, and a long message starts with it

@@ -11,7 +11,7 @@ from ag_ui.core import RunAgentInput
 from starlette.requests import Request
 from starlette.responses import Response
 
-from warmloop.ag_ui.adapter import News, Stored, read_request, respond, through_prompt
+from warmloop.ag_ui.adapter import RunEvents, Stored, read_request, respond, through_prompt
 from warmloop.ag_ui.planning import Plan
 from warmloop.conversation.encoding import digest
 from warmloop.conversation.entries import Decision
@@ -100,7 +100,7 @@ class _Thread:
             origins.insert(connection, self._caller, self._name, origins.NewLog(origins.log_id_for(self._name), fork))
         return self._runs.submit(connection, message)
 
-    async def follow(self) -> News:
+    async def follow(self) -> RunEvents:
         async with aclosing(self._watch.pages(*self._followed)) as pages:
             async for rows in pages:
                 for event in [(row.name, json.loads(data)) for row, data in rows] or [("keep_alive", {})]:

@@ -147,7 +147,7 @@ async def test_a_predicted_tool_that_has_gone_waits_for_no_other_server(rough, a
     teacher = make_agent(tools=[rough().server()], allowed_tools=["mcp__rough"])
     profile = Profile.learn([(await play(teacher, Use(REPLY))).conversation for _ in range(2)])
     assert REPLY in profile.tools_for_prompt("Go on")
-    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 600)
+    monkeypatch.setattr(connections, "LISTING_WAIT_SECONDS", 600)
     with anyio.fail_after(60):
         await play(make_agent(tools=[rough("slow", hang=True).server(connect_timeout=600)], profile=profile))
 

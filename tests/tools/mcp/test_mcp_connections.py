@@ -65,7 +65,7 @@ async def test_the_first_search_waits_for_a_slow_server_but_the_first_request_do
 
 
 async def test_a_hung_server_delays_one_search_only(rough, serving, monkeypatch, eventually):
-    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(connections, "LISTING_WAIT_SECONDS", 0.2)
     program = rough(hang=True)
     async with serving(program.server(always_load=True), wait=False) as served:
         await served.connections.settled()

@@ -1,4 +1,4 @@
-"""Sends one call, and says truly what became of it."""
+"""Sends one call. A failure says whether the call may have run."""
 
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -46,7 +46,7 @@ async def call(session: Session, method: str, name: str, arguments: Json) -> Ser
             is_ready = await session.elicitation.were_visited(list(faults.links_in(error, seen)))
             seen, error = await send() if is_ready else (seen, error)
     if error:
-        if faults.was_refused(error, seen) and await _is_gone(session, error, seen):
+        if faults.was_rejected(error, seen) and await _is_gone(session, error, seen):
             return None
         raise ToolError(_call_failure(session, method, error, seen))
     result = await _as_tool_result(session, method, arguments, seen.result)
@@ -81,7 +81,7 @@ async def _send(session: Session, method: str, name: str, arguments: Json) -> tu
                 await session.client.list_resources(cursor=arguments.get("cursor"))
         except _REQUEST_ERRORS as error:
             failure = error
-            sending.is_unsent = faults.was_refused(error, seen)
+            sending.is_unsent = faults.was_rejected(error, seen)
     if trace.get_current_span().is_recording():
         spans.annotate(_attributes(session, method, seen, failure))
     return seen, failure
@@ -127,7 +127,7 @@ async def _as_tool_result(session: Session, method: str, arguments: Json, answer
 
 
 async def _is_gone(session: Session, error: Exception, seen: Exchange) -> bool:
-    """Whether a call was turned away for the connection's sake, so that a new one may take it."""
+    """Whether a call was rejected because of its connection, so that a new one may take it."""
     rejection = seen.rejection
     if not rejection or rejection.status == 404:
         return seen.never_ran and session.channel.closed.is_set() and not isinstance(error, OAuthError)
@@ -156,7 +156,7 @@ async def _is_lost(session: Session) -> bool:
 def _call_failure(session: Session, method: str, error: Exception, seen: Exchange) -> str:
     """Word a failure for the model. What only the user can put right is logged too."""
     server, secrets, rejection = f"MCP server {session.server.name!r}", session.secrets, seen.rejection
-    words = secrets.hide(faults.words_of(error, rejection))[:MOST_QUOTED]
+    words = secrets.hide(faults.server_message(error, rejection))[:MOST_QUOTED]
     cause = session.explain(error, seen) if rejection or isinstance(error, OAuthError | ConnectionClosedError) else ""
     if isinstance(error, OAuthError) or (rejection and (rejection.retry_after or rejection.missing_scopes)):
         log.warning("%s turned a call away: %s", server, cause, server=session.server.name)
@@ -169,7 +169,7 @@ def _call_failure(session: Session, method: str, error: Exception, seen: Exchang
         log.warning("%s asks you to open %s", server, remedy, server=session.server.name)
         words += f"\nIt needs the user to open {remedy}"
     detail = ": ".join(filter(None, (cause, words)))
-    if faults.was_refused(error, seen):
+    if faults.was_rejected(error, seen):
         return f"{server} refused the call: {detail}"
     ended = f"The call to {server} ended in an error: {detail.removesuffix('.')}."
     return f"{ended} {faults.OUTCOME_UNKNOWN}" if method == CALL else ended

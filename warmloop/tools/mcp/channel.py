@@ -112,12 +112,12 @@ class Exchange:
     rejection: Rejection | None = None
     """Of the last POST."""
     posts: int = 0
-    turned_away: int = 0
+    stopped_posts: int = 0
 
     @property
     def never_ran(self) -> bool:
         """Whether every POST is known to have stopped short of the server's handler."""
-        return 0 < self.posts == self.turned_away
+        return 0 < self.posts == self.stopped_posts
 
 
 current_exchange: ContextVar[Exchange | None] = ContextVar("current_exchange", default=None)

@@ -11,7 +11,7 @@ from warmloop.tools.mcp.question import Elicit
 from warmloop.tools.mcp.server import McpServer
 from warmloop.tools.mcp.upstream import Upstream
 
-PATIENCE_SECONDS = 10.0
+LISTING_WAIT_SECONDS = 10.0
 """How long requests and searches wait for a server, in all. Long enough for a cold `npx`."""
 _NO_RULES = Permissions()
 
@@ -76,4 +76,4 @@ async def _listed(upstreams: list[Upstream], to_the_end: bool) -> None:
                 else:
                     # A server's own timeout then comes first, and leaves the cause in `failures`.
                     longer = upstream.server.connect_timeout if to_the_end else 0
-                    tasks.start_soon(upstream.listed, PATIENCE_SECONDS + longer)
+                    tasks.start_soon(upstream.listed, LISTING_WAIT_SECONDS + longer)

@@ -4,7 +4,6 @@ Since 2026-07-28 a question is a call's result. Before that it is a request that
 connection the calls of different contexts take turns.
 """
 
-import inspect
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from warmloop.conversation.encoding import Json, plain_copy
 from warmloop.telemetry.logs import get_logger
+from warmloop.tools.callbacks import awaited
 from warmloop.tools.mcp.muting import unmuted
 from warmloop.tools.mcp.question import Elicit, Question
 from warmloop.tools.tool import running_call
@@ -94,8 +94,7 @@ class Elicitation:
             question = Question(self._server, params.message, schema=plain_copy(params.requested_schema))
         try:
             with unmuted():
-                answer = self._elicit(question, context)
-                return _result(question, await answer if inspect.isawaitable(answer) else answer)
+                return _result(question, await awaited(self._elicit(question, context)))
         except Exception as error:  # the application's own code, whose messages may hold secrets
             log.warning("Answering a question of MCP server %r raised %s.", self._server, type(error).__name__)
             return types.ElicitResult(action="cancel")

@@ -1,4 +1,4 @@
-"""Says what went wrong, and what would put it right. A call is "refused" only if it is known not to have run."""
+"""Says what went wrong, and what would put it right. A call is "rejected" only if it is known not to have run."""
 
 import json
 import math
@@ -21,7 +21,7 @@ from warmloop.tools.mcp.server import McpServer, ServerError
 OUTCOME_UNKNOWN = "The outcome is unknown: the call may have taken effect, so check before repeating it."
 
 _MOST_ADVICE = 500
-_REFUSALS = (types.METHOD_NOT_FOUND, types.INVALID_PARAMS, types.URL_ELICITATION_REQUIRED)
+_REJECTION_CODES = (types.METHOD_NOT_FOUND, types.INVALID_PARAMS, types.URL_ELICITATION_REQUIRED)
 # The TypeScript SDK gives the code for invalid arguments to an invalid result too.
 _ABOUT_THE_RESULT = re.compile(r"output (?:validation|schema)|structured content|tools/call result", re.IGNORECASE)
 # For these, the SDK's advice names its own classes, which a config file can't reach.
@@ -64,10 +64,10 @@ def cause_of(error: BaseException, server: McpServer, rejection: Rejection | Non
 
 
 def advice_in(error: BaseException, seen: Exchange) -> str:
-    """What to add to the cause when a server turns a greeting or a listing away: its words, and its links."""
+    """What to add to the cause when a server rejects a handshake or a listing: its message, and its links."""
     if not isinstance(error, MCPError):
         return ""
-    words = words_of(error, seen.rejection) if seen.rejection else ""
+    words = server_message(error, seen.rejection) if seen.rejection else ""
     parts = [words if len(words) <= _MOST_ADVICE else "", *(f"open {link.url}" for link in links_in(error, seen))]
     return "".join(f" ({part})" for part in parts if part)
 
@@ -90,14 +90,14 @@ def _login_command(server: McpServer, scopes: Sequence[str] = ()) -> str:
     return shlex.join([*words, *(f"--scope={scope}" for scope in scopes)])
 
 
-def was_refused(error: Exception, seen: Exchange) -> bool:
+def was_rejected(error: Exception, seen: Exchange) -> bool:
     """Whether a call that failed is known not to have run."""
     if seen.rejection or isinstance(error, OAuthError):
         return seen.never_ran and _code_in(seen.rejection) != types.INTERNAL_ERROR
     # A server that has asked a question had begun its work.
     if not isinstance(error, MCPError) or seen.result:
         return False
-    return seen.never_ran or (error.code in _REFUSALS and not _ABOUT_THE_RESULT.search(error.message))
+    return seen.never_ran or (error.code in _REJECTION_CODES and not _ABOUT_THE_RESULT.search(error.message))
 
 
 def _code_in(rejection: Rejection | None) -> object:
@@ -108,7 +108,7 @@ def _code_in(rejection: Rejection | None) -> object:
     return None
 
 
-def words_of(error: Exception, rejection: Rejection | None) -> str:
+def server_message(error: Exception, rejection: Rejection | None) -> str:
     """What the server itself said, with the error's data, where a wait or a field at fault may be."""
     if rejection and (isinstance(error, ConnectionClosedError) or _code_in(rejection) is None):
         return rejection.body.strip()

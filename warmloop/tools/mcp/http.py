@@ -59,7 +59,7 @@ class _WatchedClient(httpx2.AsyncClient):
         )
         self._channel, self._url = channel, str(server.url)
         # After one failed POST the SSE transport sends nothing more, and tells nobody.
-        self._fragile = server.transport == "sse"
+        self._stops_after_failure = server.transport == "sse"
 
     async def _note_credentials(self, request: httpx2.Request) -> None:
         if (sent := request.headers.get("authorization")) and sent not in self._channel.credentials:
@@ -74,20 +74,22 @@ class _WatchedClient(httpx2.AsyncClient):
         try:
             response = await super().send(request, **options)
         except OAuthError:
-            exchange.turned_away += 1
+            exchange.stopped_posts += 1
             raise
         except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
-            exchange.turned_away += 1
+            exchange.stopped_posts += 1
             self._channel.close(f"can't reach {request.url.netloc.decode()}: {str(error) or 'timed out'}")
             raise
         except httpx2.RequestError as error:
-            if self._fragile:
+            if self._stops_after_failure:
                 self._channel.close(f"a request failed with {type(error).__name__}")
             raise
         status = response.status_code
-        exchange.turned_away += 300 <= status < 500 and status not in _GAVE_UP
-        exchange.rejection = await _rejection(response) if status >= 400 and (posting or self._fragile) else None
-        if exchange.rejection and (self._fragile or (status == 404 and exchange.session_id)):
+        exchange.stopped_posts += 300 <= status < 500 and status not in _GAVE_UP
+        exchange.rejection = (
+            await _rejection(response) if status >= 400 and (posting or self._stops_after_failure) else None
+        )
+        if exchange.rejection and (self._stops_after_failure or (status == 404 and exchange.session_id)):
             self._channel.close(answered(exchange.rejection))
         return response
 

@@ -17,7 +17,7 @@ from warmloop.telemetry import spans
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.mcp.listing_file import Listing
 from warmloop.tools.mcp.question import Elicit
-from warmloop.tools.mcp.server import McpServer, Memory, ServerError
+from warmloop.tools.mcp.server import McpServer, ServerError, ServerState
 from warmloop.tools.threads import in_thread
 
 if TYPE_CHECKING:
@@ -51,9 +51,14 @@ class Link:
     """Connects as one identity. Given `on_listing`, it also lists the tools and follows their changes."""
 
     def __init__(
-        self, server: McpServer, identity: Identity, on_listing: OnListing | None, memory: Memory, elicit: Elicit | None
+        self,
+        server: McpServer,
+        identity: Identity,
+        on_listing: OnListing | None,
+        state: ServerState,
+        elicit: Elicit | None,
     ) -> None:
-        self._memory, self._elicit = memory, elicit
+        self._state, self._elicit = state, elicit
         self._server, self.identity, self._on_listing = server, identity, on_listing
         self._session: Session | None = None
         self._scope = anyio.CancelScope()
@@ -87,23 +92,23 @@ class Link:
             self.tried.set()
 
     async def _connect(self) -> None:
-        """Greet the server as worked last time, and if that fails, start again in the other way."""
+        """Connect with the handshake that worked last time, and if that fails, with the other."""
         # The SDK takes a second to import, which the event loop can't spare.
         await in_thread(_import, "warmloop.tools.mcp.calling")
         from warmloop.tools.mcp.session import Session
 
-        # SSE was retired before the newer greeting came.
-        old_handshake = self._memory.old_handshake or self._server.transport == "sse"
+        # SSE was retired before the newer handshake came.
+        old_handshake = self._state.old_handshake or self._server.transport == "sse"
         with (
             spans.mcp_connection(self._server.name) as connected,
             anyio.move_on_after(self._server.connect_timeout) as starting,
         ):
             first_failure = None
             for old in (old_handshake, not old_handshake):
-                session = Session(self._server, dict(self.identity), self._memory, self._elicit)
+                session = Session(self._server, dict(self.identity), self._state, self._elicit)
                 try:
                     async with session.open(old_handshake=old), anyio.create_task_group() as tasks:
-                        self._memory.old_handshake = not session.is_modern
+                        self._state.old_handshake = not session.is_modern
                         await self._list(session, tasks)
                         starting.deadline = math.inf
                         self._session = session
@@ -117,8 +122,8 @@ class Link:
                     if first_failure:
                         raise first_failure from None
                     first_failure = error
-        if session.handshake_failed:  # it may hang on one greeting only
-            self._memory.old_handshake = not old
+        if session.handshake_failed:  # it may hang on one handshake only
+            self._state.old_handshake = not old
         raise ServerError(session.explain(ServerError(f"it gave no answer in {self._server.connect_timeout:g} s")))
 
     async def _list(self, session: Session, tasks: TaskGroup) -> None:
@@ -172,7 +177,7 @@ class Link:
             self._session.changed.set()
 
     @property
-    def hears_of_changes(self) -> bool:
+    def is_subscribed(self) -> bool:
         return self._session is not None and self._session.is_subscribed
 
     @property

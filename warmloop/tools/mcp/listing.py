@@ -48,7 +48,7 @@ class ListedTools:
         self._enter(listing)
 
     def _enter(self, listing: Listing) -> None:
-        if not self.listing or _offer(listing) != _offer(self.listing):
+        if not self.listing or _contents(listing) != _contents(self.listing):
             tools = self._tools(listing)
             if unknown := sorted(self._settings.keys() - self._by_name.keys() - {"*"}):
                 log.warning("MCP server %r has settings for tools that it lacks: %s", self._server.name, unknown)
@@ -118,7 +118,7 @@ class ListedTools:
         )
 
 
-def _offer(listing: Listing) -> object:
+def _contents(listing: Listing) -> object:
     return listing.tools, listing.instructions, listing.has_resources
 
 

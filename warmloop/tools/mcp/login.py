@@ -27,16 +27,16 @@ from mcp.client.oauth import (
 
 from warmloop.conversation.errors import ConfigError
 from warmloop.tools.mcp.login_store import Logins, OptionalLogins, ReplacingLogins
-from warmloop.tools.mcp.server import McpServer, Memory
+from warmloop.tools.mcp.server import McpServer, ServerState
 from warmloop.tools.threads import in_thread
 
 _USER = "local"
 
 
-def auth_for(server: McpServer, memory: Memory) -> httpx2.Auth | None:
+def auth_for(server: McpServer, state: ServerState) -> httpx2.Auth | None:
     """What a connection authenticates with."""
     if isinstance(server.auth, BrowserAuth | UserAuth) or type(server.auth) is OAuthClientProvider:
-        return _PromptingOnce(server, memory)
+        return _PromptingOnce(server, state)
     if server.auth or not server.oauth or callable(server.headers):
         return server.auth
     return _user_auth(server, server.oauth.issuer, OptionalLogins())
@@ -128,13 +128,13 @@ def _plain_auth(server: McpServer, logins: Logins) -> UserAuth:
 class _PromptingOnce(httpx2.Auth):
     """The application's own OAuth. Once the user has left a login unfinished, only stored tokens are used."""
 
-    def __init__(self, server: McpServer, memory: Memory) -> None:
+    def __init__(self, server: McpServer, state: ServerState) -> None:
         assert server.auth
         assert server.url
-        self.inner, self._url, self._memory = server.auth, server.url, memory
+        self.inner, self._url, self._state = server.auth, server.url, state
 
     async def async_auth_flow(self, request: httpx2.Request) -> AsyncGenerator[httpx2.Request, httpx2.Response]:
-        if self._memory.login_abandoned:
+        if self._state.login_abandoned:
             request.headers["Authorization"] = f"Bearer {await self._stored_token()}"
             yield request
             return
@@ -146,7 +146,7 @@ class _PromptingOnce(httpx2.Auth):
             except StopAsyncIteration:
                 return
             except (AuthorizationFailedError, OAuthFlowError, anyio.get_cancelled_exc_class()):
-                self._memory.login_abandoned = True
+                self._state.login_abandoned = True
                 raise
 
     async def _stored_token(self) -> str:

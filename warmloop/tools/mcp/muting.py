@@ -19,7 +19,7 @@ _OTHER_LOGGERS = (
     "client",  # the SDK's session
     "httpx2",
     *(f"httpcore2.{part}" for part in ("connection", "http11", "proxy", "socks")),
-    "opentelemetry.sdk.trace",  # warns of each write to a span that `seal_span` has ended
+    "opentelemetry.sdk.trace",  # warns of each write to a span that `end_sdk_span` has ended
 )
 
 _caller: ContextVar[context.Context | None] = ContextVar("caller", default=None)
@@ -63,7 +63,7 @@ def unmuted() -> Iterator[None]:
         context.detach(attached)
 
 
-async def seal_span(message: MCPMessage[Any], call_next: SendNext) -> Json:
+async def end_sdk_span(message: MCPMessage[Any], call_next: SendNext) -> Json:
     """Middleware that sends our own trace context, and ends the SDK's span before it can record an error's text."""
     if message.is_notification:
         return await call_next(message)

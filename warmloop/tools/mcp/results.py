@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from warmloop.conversation.blocks import text_block
 from warmloop.conversation.encoding import Json, to_text
 from warmloop.tools.images import image_blocks
 from warmloop.tools.pdfs import pdf_blocks
@@ -43,7 +44,7 @@ def to_content(result: Json) -> ServerResult:
             room -= block["type"] != "text"
             if block["type"] != "text" or block["text"].strip():
                 blocks.append(block)
-    return ServerResult(blocks or [_text("The tool failed." if is_error else "(no output)")], is_error, result)
+    return ServerResult(blocks or [text_block("The tool failed." if is_error else "(no output)")], is_error, result)
 
 
 def _structured_items(structured: object, items: list[Any]) -> list[Json]:
@@ -62,7 +63,7 @@ def _structured_items(structured: object, items: list[Any]) -> list[Json]:
         return text
 
     text = to_text(_with_strings(structured, shorten))
-    return [_text(text), *({"type": "resource", "resource": each} for each in binaries.values())]
+    return [text_block(text), *({"type": "resource", "resource": each} for each in binaries.values())]
 
 
 def _as_base64(text: str) -> re.Match[str] | None:
@@ -93,29 +94,31 @@ def _with_strings(value: object, change: Callable[[str], object]) -> object:
 def _blocks(item: Any, budget: PixelBudget, *, media: bool) -> list[Json]:
     match item:
         case {"type": "text", "text": str(text)} | str(text):
-            return [_text(text)]
+            return [text_block(text)]
         case {"type": "resource", "resource": {"text": str(text)} as resource}:
-            return [_text(f"[Resource {resource.get('uri')}]\n{text}")]
+            return [text_block(f"[Resource {resource.get('uri')}]\n{text}")]
         case {"type": "resource", "resource": {"blob": str(data)} as resource}:
             return _binary(f"Resource {resource.get('uri')}", resource.get("mimeType"), data, budget, media=media)
         case {"type": "image" | "audio" as kind, "data": str(data)}:
             return _binary(kind.capitalize(), item.get("mimeType"), data, budget, media=media)
         case {"type": "resource_link", "uri": str(uri)}:
             details = (item.get(key) for key in ("name", "mimeType", "description"))
-            return [_text(f"[Resource link {', '.join(str(part) for part in (uri, *details) if part)}]")]
-    return [_text(to_text(_with_strings(item, lambda text: "[binary data not shown]" if _as_base64(text) else text)))]
+            return [text_block(f"[Resource link {', '.join(str(part) for part in (uri, *details) if part)}]")]
+    return [
+        text_block(to_text(_with_strings(item, lambda text: "[binary data not shown]" if _as_base64(text) else text)))
+    ]
 
 
 def _binary(label: str, media_type: object, encoded: str, budget: PixelBudget, *, media: bool) -> list[Json]:
     try:
         data = base64.b64decode(encoded.rpartition(",")[2])  # some servers send a data: URL
     except ValueError:
-        return [_text(f"[{label} not shown: its data is not base64]")]
+        return [text_block(f"[{label} not shown: its data is not base64]")]
     if media and (blocks := image_blocks(data, budget) or pdf_blocks(data)):
         return blocks
     if str(media_type).startswith("text/") or str(media_type).endswith(("json", "xml", "yaml")) or _is_text(data):
-        return [_text(f"[{label}]\n{data.decode(errors='replace')}")]
-    return [_text(f"[{label} not shown: {media_type or 'unknown type'}, {len(data):,} bytes]")]
+        return [text_block(f"[{label}]\n{data.decode(errors='replace')}")]
+    return [text_block(f"[{label} not shown: {media_type or 'unknown type'}, {len(data):,} bytes]")]
 
 
 def _is_text(data: bytes) -> bool:
@@ -147,7 +150,3 @@ def _parsed(text: str) -> object:
         return json.loads(text)
     except (ValueError, RecursionError):
         return text
-
-
-def _text(text: str) -> Json:
-    return {"type": "text", "text": text}

@@ -31,11 +31,11 @@ class ServerError(Exception):
 
 
 @dataclass
-class Memory:
+class ServerState:
     """What one connection to a server leaves for the next."""
 
     old_handshake: bool = False
-    """Greet it with `initialize`. Some servers die of the newer `server/discover`."""
+    """Begin with `initialize`. Some servers die of the newer `server/discover`."""
     login_abandoned: bool = False
 
 

@@ -24,10 +24,10 @@ from warmloop.tools.mcp.elicitation import Elicitation
 from warmloop.tools.mcp.http import http_transport
 from warmloop.tools.mcp.listing import CALL
 from warmloop.tools.mcp.login import auth_for
-from warmloop.tools.mcp.muting import filter_logs, seal_span
+from warmloop.tools.mcp.muting import end_sdk_span, filter_logs
 from warmloop.tools.mcp.question import Elicit
 from warmloop.tools.mcp.secrets import Secrets, Tokens
-from warmloop.tools.mcp.server import Headers, McpServer, Memory, ServerError
+from warmloop.tools.mcp.server import Headers, McpServer, ServerError, ServerState
 from warmloop.tools.mcp.stdio import stdio_transport
 
 SIDE_REQUEST_SECONDS = 3.0
@@ -40,8 +40,8 @@ class Session:
 
     client: Client
 
-    def __init__(self, server: McpServer, headers: Headers, memory: Memory, elicit: Elicit | None) -> None:
-        self.server, self._headers, self._memory = server, headers, memory
+    def __init__(self, server: McpServer, headers: Headers, state: ServerState, elicit: Elicit | None) -> None:
+        self.server, self._headers, self._state = server, headers, state
         self.elicitation = Elicitation(server.name, elicit) if elicit else None
         self.was_called = False
         self.probing = anyio.Lock()
@@ -54,7 +54,7 @@ class Session:
         self.is_subscribed = False
         self.revision = ""
         self.handshake_failed = False
-        """The server was reached, and didn't get through the greeting. It may want the other kind."""
+        """The server was reached, and didn't get through the handshake. It may want the other kind."""
 
     @asynccontextmanager
     async def open(self, *, old_handshake: bool) -> AsyncIterator[None]:
@@ -92,7 +92,7 @@ class Session:
         async with AsyncExitStack() as stack:
             if not server.command:
                 try:
-                    transport = http_transport(server, self._headers, auth_for(server, self._memory), self.channel)
+                    transport = http_transport(server, self._headers, auth_for(server, self._state), self.channel)
                 except ConfigError as error:
                     raise ServerError(str(error)) from None
             elif sys.platform == "win32":
@@ -109,8 +109,8 @@ class Session:
     async def _around_request(self, message: MCPMessage[Any], call_next: SendNext) -> Json:
         """All our middleware as one layer, since the SDK copies a request for each."""
         if message.method == "server/discover" and self.server.command:
-            call_next = partial(_brief_probe, call_next=call_next)
-        return await seal_span(message, partial(_keep_raw_result, call_next=call_next))
+            call_next = partial(_discover_with_timeout, call_next=call_next)
+        return await end_sdk_span(message, partial(_keep_raw_result, call_next=call_next))
 
     @property
     def is_modern(self) -> bool:
@@ -131,8 +131,8 @@ class Session:
         cause = faults.cause_of(error, self.server, seen.rejection if seen else None)
         if self.channel.reason and not isinstance(error, OAuthError):
             cause = self.channel.reason
-        last_words = "" if self.was_called else secrets.line(self.channel.stderr.decode(errors="replace"))
-        return secrets.line(cause, MOST_QUOTED) + (f". Its stderr ends: {last_words}" if last_words else "")
+        stderr_tail = "" if self.was_called else secrets.line(self.channel.stderr.decode(errors="replace"))
+        return secrets.line(cause, MOST_QUOTED) + (f". Its stderr ends: {stderr_tail}" if stderr_tail else "")
 
     async def _on_message(self, message: object) -> None:
         if isinstance(message, types.ResourceListChangedNotification) and not self.has_resources:
@@ -177,7 +177,7 @@ def mirrors_headers(tool: object) -> bool:
     return '"x-mcp-header"' in to_text(tool)
 
 
-_STAND_INS: dict[str, Json] = {
+_EMPTY_RESULTS: dict[str, Json] = {
     CALL: {"content": []},
     "tools/list": {"tools": []},
     resources.LIST: {"resources": []},
@@ -190,20 +190,20 @@ async def _keep_raw_result(message: MCPMessage[Any], call_next: SendNext) -> Jso
     """Take lists and results before the SDK checks them: it drops a whole one for a single bad item."""
     result = await call_next(message)
     seen = current_exchange.get()
-    if not seen or message.method not in _STAND_INS:
+    if not seen or message.method not in _EMPTY_RESULTS:
         return result
     seen.result = result
     if result.get("resultType", "complete") != "complete":
         return result
-    stand_in = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private", **_STAND_INS[message.method]}
+    placeholder = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private", **_EMPTY_RESULTS[message.method]}
     if message.method == "tools/list" and isinstance(result.get("tools"), list):
         # The SDK still needs the tools that have it copy an argument into a header.
-        stand_in["tools"] = list(filter(mirrors_headers, result["tools"]))
-        stand_in |= {} if result.get("nextCursor") is None else {"nextCursor": str(result["nextCursor"])}
-    return stand_in
+        placeholder["tools"] = list(filter(mirrors_headers, result["tools"]))
+        placeholder |= {} if result.get("nextCursor") is None else {"nextCursor": str(result["nextCursor"])}
+    return placeholder
 
 
-async def _brief_probe(message: MCPMessage[Any], call_next: SendNext) -> Json:
+async def _discover_with_timeout(message: MCPMessage[Any], call_next: SendNext) -> Json:
     """Some programs ignore `server/discover`, and the SDK would wait on it for longer than a search waits.
 
     One that was only slow to start loses nothing: the SDK asks again if it then refuses `initialize`.

@@ -83,7 +83,7 @@ async def _watch(process: Process) -> Process:
 
 
 async def _stop(process: Process, watchdog: Process | None) -> None:
-    """Close its input, then ask, then insist. The kill awaits nothing, so no cancellation can skip it."""
+    """Close its input, then send SIGTERM, then SIGKILL. The kill awaits nothing, so no cancellation can skip it."""
     assert process.stdin
     with anyio.CancelScope(shield=True):
         try:
@@ -120,7 +120,7 @@ async def _exit_of(process: Process, *, poll: float) -> None:
 async def _notice_exit(process: Process, channel: Channel) -> None:
     """The output stays open if a child of the server shares it."""
     await _exit_of(process, poll=0.5)
-    await anyio.sleep(0.1)  # its last words may still be in the pipes
+    await anyio.sleep(0.1)  # its last output may still be in the pipes
     channel.close(_exit_reason(process))
 
 

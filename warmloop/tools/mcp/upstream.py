@@ -23,7 +23,7 @@ from warmloop.tools.mcp.listing import ListedTools
 from warmloop.tools.mcp.listing_file import Listing
 from warmloop.tools.mcp.question import Elicit
 from warmloop.tools.mcp.resources import has_links
-from warmloop.tools.mcp.server import McpServer, Memory, ServerError
+from warmloop.tools.mcp.server import McpServer, ServerError, ServerState
 from warmloop.tools.threads import in_thread
 from warmloop.tools.tool import Content, SendState, ToolError, running_call, send_state
 
@@ -44,7 +44,7 @@ class Upstream:
     def __init__(self, server: McpServer, catalog: Catalog, failures: dict[str, str], elicit: Elicit | None) -> None:
         self.server = server
         self._elicit = elicit
-        self._memory = Memory()
+        self._state = ServerState()
         self._expires = math.inf
         self._failures = failures
         self._tools = ListedTools(server, catalog, self._call, can_ask=elicit is not None)
@@ -78,7 +78,7 @@ class Upstream:
         age = await in_thread(self._tools.restore)
         if age is None or not (listing := self._tools.listing):
             return False
-        self._memory.old_handshake = listing.old_handshake
+        self._state.old_handshake = listing.old_handshake
         # The SDKs say 0 unless told otherwise, which is no reason to start every program for a search.
         ttl = listing.ttl if listing.ttl or self.server.url else None
         self._expires = math.inf if ttl is None else anyio.current_time() + ttl - age
@@ -114,7 +114,7 @@ class Upstream:
         self._answered = answered = anyio.Event() if self._answered.is_set() else self._answered
         self._wanted.set()
         if self._own is not None and (link := self._links.get(self._own)):
-            if link.hears_of_changes and self._tools.listing and not self._tools.listing.ttl:
+            if link.is_subscribed and self._tools.listing and not self._tools.listing.ttl:
                 return
             link.relist()
         with anyio.move_on_after(RELIST_WAIT_SECONDS):
@@ -122,12 +122,12 @@ class Upstream:
             return
         self._expires = anyio.current_time() + MAX_BACKOFF_SECONDS  # a slow server delays one search, not each
 
-    async def listed(self, patience: float) -> None:
+    async def listed(self, seconds: float) -> None:
         """Wait for a first tool list. All waits share one deadline, so a server that hangs costs it once."""
         if not self._tasks:
             return
         self._waiting_since = self._waiting_since or anyio.current_time()
-        with anyio.move_on_at(self._waiting_since + patience):
+        with anyio.move_on_at(self._waiting_since + seconds):
             await self._tried.wait()
             return
         if not self.is_listed and self.server.name not in self._failures:
@@ -176,7 +176,7 @@ class Upstream:
         link = self._links.pop(identity, None)
         if not (link and link.usable):
             on_listing = self._publish if self._is_own(identity) else None
-            link = Link(self.server, identity, on_listing, self._memory, self._elicit)
+            link = Link(self.server, identity, on_listing, self._state, self._elicit)
             # The link outlives this call, so it must not inherit the call's context or trace.
             self._context.copy().run(self._tasks.start_soon, link.run, self._slots, self._on_failure)
         self._links[identity] = link
