@@ -12,7 +12,6 @@ from typing import BinaryIO
 
 from warmloop.conversation.blocks import text_block
 from warmloop.conversation.encoding import Json
-from warmloop.tools.images import image_blocks
 from warmloop.tools.pdfs import pdf_blocks
 from warmloop.tools.pixels import PixelBudget
 from warmloop.tools.tool import ToolError
@@ -75,6 +74,8 @@ def _blocks(file: BinaryIO, size: int, part: int) -> list[Json]:
     head = file.read(_SNIFFED_BYTES)
     if b"\0" not in head and not head.startswith(b"%PDF-"):
         return [text_block(_text(file, size, part))]
+    from warmloop.tools.images import image_blocks  # Pillow is slow to import
+
     data = head + file.read(MAX_MEDIA_BYTES) if size <= MAX_MEDIA_BYTES else b""
     if media := pdf_blocks(data) or image_blocks(data, PixelBudget()):
         return media
