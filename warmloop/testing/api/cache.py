@@ -10,9 +10,8 @@ from itertools import accumulate, pairwise
 
 from warmloop.testing.api.blocks import THINKING, Block
 from warmloop.testing.api.prompt import Prompt
-from warmloop.testing.api.wire import ApiError, Json, digest, read_marker
+from warmloop.testing.api.wire import LONG, ApiError, Json, digest, read_marker
 
-SHORT, LONG = 300, 3600
 LOOKBACK = 20
 
 
@@ -102,9 +101,8 @@ class CacheAccess:
 def _keys(prompt: Prompt) -> list[int]:
     """A cumulative hash for each block. Each parameter is mixed in where a change to it loses the cache."""
     blocks, tools, prefix = prompt.context, len(prompt.tools.resident), len(prompt.prefix)
-    output_format = prompt.body.get("output_config", {}).get("format")
     sections = (
-        (blocks[:tools], digest(prompt.model.name, bool(prompt.tools.deferred), output_format)),
+        (blocks[:tools], digest(prompt.model.name, bool(prompt.tools.deferred), prompt.output_format)),
         (blocks[tools:prefix], digest(prompt.body.get("speed") or "standard")),
         (
             blocks[prefix:],

@@ -86,6 +86,17 @@ class Prompt:
             "effort": self.body.get("output_config", {}).get("effort") or "high",
         }
 
+    @property
+    def output_format(self) -> Json | None:
+        config: dict[str, Json] = self.body.get("output_config", {})
+        return config.get("format")
+
+    @property
+    def edits(self) -> list[Json]:
+        """What `context_management` asks for."""
+        management: dict[str, list[Json]] = self.body.get("context_management") or {}
+        return management.get("edits", [])
+
     @cached_property
     def tail(self) -> list[Block]:
         """What the client has added since the model last spoke."""

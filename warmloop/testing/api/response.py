@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from warmloop.testing.api.blocks import after_fallback, as_blocks, resendable, text_of, thinking_text
-from warmloop.testing.api.cache import SHORT, CacheAccess, breakpoints
+from warmloop.testing.api.cache import CacheAccess, breakpoints
 from warmloop.testing.api.calls import open_server_calls
 from warmloop.testing.api.prompt import Prompt
 from warmloop.testing.api.search import INPUTS, run_search
 from warmloop.testing.api.validation import compaction_trigger
-from warmloop.testing.api.wire import BYTES_PER_TOKEN, Json, count_tokens
+from warmloop.testing.api.wire import BYTES_PER_TOKEN, SHORT, Json, count_tokens
 from warmloop.testing.script.player import Player, Sample, ask
 from warmloop.testing.script.steps import Say, Step
 from warmloop.testing.script.turn import Turn
@@ -106,8 +106,7 @@ class Response:
 
     @property
     def _edit(self) -> Json | None:
-        edits = (self.prompt.body.get("context_management") or {}).get("edits", [])
-        return next((edit for edit in edits if edit["type"] == "compact_20260112"), None)
+        return next((edit for edit in self.prompt.edits if edit["type"] == "compact_20260112"), None)
 
     def _loop(self) -> None:
         for _ in range(MAX_ITERATIONS):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from warmloop.testing.api.blocks import after_fallback
+from warmloop.testing.api.prompt import Prompt
 from warmloop.testing.api.wire import ApiError, InjectedError, Json, check_fields, extra_input, unknown_tag
 
 THREADS_BETA = "message-threads-2026-08-12"
@@ -77,13 +78,13 @@ class Threads:
         return stored
 
 
-def check_thread(body: Json, betas: Collection[str]) -> None:
+def check_thread(prompt: Prompt, betas: Collection[str]) -> None:
     """Reject a thread without its beta, or beside a feature that would change the stored history."""
-    if body.get("thread") is None:
+    if prompt.body.get("thread") is None:
         return
     if THREADS_BETA not in betas:
         raise ApiError(extra_input("thread"))
-    if any(edit not in KEEP_ALL_THINKING for edit in (body.get("context_management") or {}).get("edits", [])):
+    if any(edit not in KEEP_ALL_THINKING for edit in prompt.edits):
         message, details = "thread: not supported with context_management", {"unsupported": ["context_management"]}
         raise ApiError(message, code="thread_unsupported_request", details=details)
 

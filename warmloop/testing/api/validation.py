@@ -26,7 +26,8 @@ FIELDS: dict[str, Any] = {
 NOT_EMULATED = ("compaction", "resumption")
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
 INTERLEAVED_BETA = "interleaved-thinking-2025-05-14"
-TOOL_CHANGE_BETAS = {"mid-conversation-tool-changes-2026-07-01", "inline-tools-2026-09-15"}
+INLINE_TOOLS_BETA = "inline-tools-2026-09-15"
+TOOL_CHANGE_BETAS = {"mid-conversation-tool-changes-2026-07-01", INLINE_TOOLS_BETA}
 SYSTEM_FIELD_BETAS = {
     "clear_at": "mid-conversation-system-clear-at-2026-08-21",
     "output_config": "mid-conversation-output-config-2026-07-01",
@@ -53,7 +54,7 @@ def check_prompt(prompt: Prompt, betas: Collection[str], version: str, issued: C
     """Reject an invalid request. `issued` holds the (block type, field) pairs that this emulator has sent."""
     if not 0 < len(prompt.messages) <= 100_000:
         raise ApiError("messages: at least one message is required, and at most 100000")
-    check_thread(prompt.body, betas)
+    check_thread(prompt, betas)
     _check_output(prompt)
     _check_model_options(prompt)
     _check_tool_choice(prompt)
@@ -85,7 +86,7 @@ def _check_output(prompt: Prompt) -> None:
     limit = body.get("max_tokens", 1)
     if not 0 <= limit <= cap:
         raise ApiError(f"max_tokens: {limit} is outside 0 to {cap}, the range of {prompt.model.name}")
-    output_format = body.get("output_config", {}).get("format")
+    output_format = prompt.output_format
     if output_format is not None:
         check_fields(output_format, "output_config.format", {"type": str, "schema": dict}, {})
         if not is_schema(output_format["schema"]):
@@ -152,7 +153,7 @@ def _check_thinking(prompt: Prompt, betas: Collection[str]) -> None:
 
 
 def _check_edits(prompt: Prompt, betas: Collection[str]) -> None:
-    for index, edit in enumerate((prompt.body.get("context_management") or {}).get("edits", [])):
+    for index, edit in enumerate(prompt.edits):
         path = f"context_management.edits.{index}"
         check_fields(edit, path, {"type": str}, None)
         if EDIT_BETAS.get(edit["type"]) not in betas:
@@ -221,7 +222,7 @@ def _check_system_message(prompt: Prompt, index: int, betas: Collection[str]) ->
             raise ApiError(extra_input(f"{path}.{name}"))
     for position, block in enumerate(message.blocks):
         inline = "definition" in block.data.get("tool", {})
-        enabling = {"inline-tools-2026-09-15"} if inline else TOOL_CHANGE_BETAS
+        enabling = {INLINE_TOOLS_BETA} if inline else TOOL_CHANGE_BETAS
         if block.type != "text" and enabling.isdisjoint(betas):
             raise ApiError(unknown_tag(f"{path}.content.{position}", block.type))
         if message.data.get("clear_at") and (block.type != "text" or block.markers):

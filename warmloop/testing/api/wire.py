@@ -9,6 +9,7 @@ from pydantic_core import to_json
 Json = dict[str, Any]
 
 BYTES_PER_TOKEN = 2.5
+SHORT, LONG = 300, 3600
 LATEST_VERSION = "2026-10-21"
 ERROR_TYPES = {
     401: "authentication_error",
@@ -97,7 +98,7 @@ def read_marker(holder: Json, path: str) -> tuple[int, ...]:
     check_fields(marker, path, {"type": str}, {"ttl": str})
     if marker["type"] != "ephemeral":
         raise ApiError(f"{path}.type: Input should be 'ephemeral'")
-    ttl = {"5m": 300, "1h": 3600}.get(marker.get("ttl", "5m"))
+    ttl = {"5m": SHORT, "1h": LONG}.get(marker.get("ttl", "5m"))
     if ttl is None:
         raise ApiError(f"{path}.ttl: Input should be '5m' or '1h'")
     return (ttl,)

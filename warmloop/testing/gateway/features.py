@@ -2,7 +2,7 @@
 
 from warmloop.testing.api.prompt import Prompt
 from warmloop.testing.api.toolset import SEARCH_TOOLS
-from warmloop.testing.api.wire import extra_input, unknown_tag
+from warmloop.testing.api.wire import LONG, extra_input, unknown_tag
 
 
 def tool_field(prompt: Prompt, name: str) -> str | None:
@@ -31,10 +31,15 @@ def code_execution(prompt: Prompt) -> str | None:
     return next(errors, None) or tool_field(prompt, "allowed_callers")
 
 
+def structured_output(prompt: Prompt) -> str | None:
+    is_used = prompt.output_format or prompt.body.get("output_format") or tool_field(prompt, "strict")
+    return "structured_outputs not supported in your workspace." if is_used else None
+
+
 def markers(prompt: Prompt, *, long: bool = False) -> str | None:
     field = "cache_control.ttl" if long else "cache_control"
     for block in prompt.prefix + prompt.history:
-        if block.markers and (not long or max(block.markers) > 300):
+        if block.markers and (not long or LONG in block.markers):
             return extra_input(f"{prompt.locate(block)}.{field}")
     marker = prompt.body.get("cache_control")
     return extra_input(field) if marker and (not long or marker.get("ttl") == "1h") else None

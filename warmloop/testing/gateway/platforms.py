@@ -12,6 +12,7 @@ from pydantic_core import from_json, to_json
 from warmloop.testing.api.media import check_images
 from warmloop.testing.api.prompt import Prompt
 from warmloop.testing.api.threads import THREADS_BETA
+from warmloop.testing.api.validation import INLINE_TOOLS_BETA
 from warmloop.testing.api.wire import LATEST_VERSION, ApiError, Json, check_fields, extra_input
 from warmloop.testing.gateway import features
 
@@ -31,7 +32,7 @@ MEGABYTES = {"anthropic": 128, "foundry": 32, "aws": 32, "mantle": 20, "bedrock"
 # Run by the cloud provider rather than by Anthropic.
 PARTNERS = ("mantle", "bedrock", "vertex")
 BEDROCK = ("mantle", "bedrock")
-FIRST_PARTY_BETAS = {"advanced-tool-use-2025-11-20", "inline-tools-2026-09-15", THREADS_BETA}
+FIRST_PARTY_BETAS = {"advanced-tool-use-2025-11-20", INLINE_TOOLS_BETA, THREADS_BETA}
 BEDROCK_SEARCH_BETA = "tool-search-tool-2025-10-19"
 
 

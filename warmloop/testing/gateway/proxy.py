@@ -20,12 +20,6 @@ ROUTER = (
 FOUNDRY = "features are not available for Azure AI Foundry workspaces: tool_search"
 
 
-def _structured_output(prompt: Prompt) -> str | None:
-    formatted = prompt.body.get("output_config", {}).get("format") or prompt.body.get("output_format")
-    used = formatted or features.tool_field(prompt, "strict")
-    return "structured_outputs not supported in your workspace." if used else None
-
-
 def _renamed(prompt: Prompt) -> str | None:
     names = (name for block in prompt.history for name in block.references)
     return next((f"Tool reference '{name}' not found in available tools" for name in names), None)
@@ -46,7 +40,7 @@ REJECTIONS: dict[Fault, Callable[[Prompt], str | None]] = {
     Fault.LATE_REJECT: lambda prompt: features.references(prompt) and OPAQUE,
     Fault.REWRITE_NAMES: _renamed,
     Fault.REJECT_STRICT: lambda prompt: features.tool_field(prompt, "strict"),
-    Fault.REJECT_STRUCTURED_OUTPUT: _structured_output,
+    Fault.REJECT_STRUCTURED_OUTPUT: features.structured_output,
     Fault.REJECT_CACHE_MARKERS: features.markers,
     Fault.REJECT_LONG_TTL: lambda prompt: features.markers(prompt, long=True),
 }
