@@ -56,7 +56,7 @@ class System:
 
 
 EVERYTHING = System("Everything loaded", "sdk_runner", options={"load": "all"})
-FLOOR = System("Floor", "sdk_runner", options={"load": "used"})
+FLOOR = System("Floor", "sdk_runner", options={"load": "needed"})
 SYSTEMS = {
     "warmloop": System("warmloop", "warmloop_agent"),
     "sdk": System("SDK tool runner", "sdk_runner", "sdk"),

@@ -68,18 +68,17 @@ class Trial:
 
     def play(self, task: Task) -> Report:
         """Run one conversation to its end or its first error."""
-        used = sorted({step.name for exchange in task for step in exchange.steps})
         for index, exchange in enumerate(task):
-            if (report := self._ask(exchange, used, opens=index == 0)).error:
+            if (report := self._ask(exchange, opens=index == 0)).error:
                 break
         return report
 
-    def _ask(self, exchange: Exchange, used: list[str], *, opens: bool) -> Report:
+    def _ask(self, exchange: Exchange, *, opens: bool) -> Report:
         clock = self.api.clock
         clock.advance(exchange.pause)
         self.model.begin(exchange, opens=opens)
         calls = [{"name": s.name, "result_chars": s.result_chars, "seconds": s.seconds} for s in exchange.steps]
-        self.tell(prompt=exchange.prompt, opens=opens, calls=calls, used=used, now=clock())
+        self.tell(prompt=exchange.prompt, opens=opens, calls=calls, now=clock())
         while "now" in (message := self._listen()):  # A call takes time.
             clock.advance(message["now"] - clock())
             self.tell(now=clock())

@@ -1,4 +1,8 @@
-"""The SDK's tool runner, with the API's BM25 search. With `load`, it is the baseline that doesn't search."""
+"""The SDK's tool runner, with the API's BM25 search.
+
+With `load`, it is a baseline that doesn't search. "all" puts every tool in the prefix. "needed" adds after each prompt
+just the tools that it will use, so that the prefix stays cached from one task to the next.
+"""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -20,23 +24,35 @@ async def system(setup: Setup) -> AsyncIterator[Ask]:
             name=row["name"],
             description=row["description"],
             input_schema=row["input_schema"],
-            defer_loading=None if load else True,
+            defer_loading=None if load == "all" else True,
         )
         for row in setup.tools()
     }
     marker = {"type": "ephemeral", "ttl": setup.ttl}
-    compaction = setup.compaction and {**setup.compaction, "betas": ["compact-2026-01-12"]}
+    extras = setup.compaction and {**setup.compaction, "betas": ["compact-2026-01-12"]}
+    if load == "needed":
+        extras = {"betas": ["mid-conversation-tool-changes-2026-07-01"]}
     messages: list[Any] = []
+    added: list[str] = []
 
     def offered() -> list[Any]:
-        if load == "used":
-            return [tools[name] for name in setup.order["used"]]
+        if load == "needed":
+            return [SEARCH, *(tools[name] for name in added)]
         return [*tools.values()] if load else [SEARCH, *tools.values()]
+
+    def add_needed() -> None:
+        if names := sorted({call["name"] for call in setup.order["calls"]} - set(added)):
+            blocks = [{"type": "tool_addition", "tool": {"type": "tool_reference", "name": name}} for name in names]
+            messages.append({"role": "system", "content": blocks})
+            added.extend(names)
 
     async def ask(prompt: str, opens: bool) -> None:
         if opens:
             messages.clear()
+            added.clear()
         messages.append({"role": "user", "content": prompt})
+        if load == "needed":
+            add_needed()
         runner = client.beta.messages.tool_runner(
             model=MODEL,
             max_tokens=MAX_TOKENS,
@@ -47,7 +63,7 @@ async def system(setup: Setup) -> AsyncIterator[Ask]:
             cache_control=marker,
             stream=True,
             thread=setup.options.get("thread", omit),
-            **compaction,
+            **extras,
         )
         async for stream in runner:
             messages.append((await stream.get_final_message()).to_param())
