@@ -19,7 +19,7 @@ def context_of(tokens: int) -> str:
 
 
 def model(turn: Turn) -> Step:
-    if turn.prompt.startswith("Check part"):
+    if turn.prompt.startswith("Check part") or any("Check part" in each.text for each in turn.results):
         return Say("Nothing is amiss.")
     if turn.results:
         return Say("Done.")

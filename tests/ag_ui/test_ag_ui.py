@@ -11,6 +11,7 @@ from pathlib import Path
 import anyio
 import httpx2
 import pytest
+from plans import ask, following
 
 from warmloop import CallContext, Content, ConversationError, tool
 from warmloop.ag_ui import AgUi
@@ -62,8 +63,9 @@ def served(request, api, make_agent, tmp_path, ran):
         return "waited"
 
     @asynccontextmanager
-    async def serve(**settings):
+    async def serve(is_delegating=False, **settings):
         agent, user = make_agent(tools=[pay, wait], **settings), lambda each: each.headers.get("authorization")
+        agent = make_agent(tools=[agent.as_tool("clerk", "Pays.")]) if is_delegating else agent
         if request.param == "agent":
             app, path = Served(agent, tmp_path / "threads", authenticate=user), "/"
         else:
@@ -238,3 +240,12 @@ async def test_a_new_message_keeps_what_came_by_the_workers_other_routes(served,
         "queued",
         "next",
     ]
+
+
+async def test_a_sub_agents_approval_is_an_interrupt_on_the_call_that_the_client_sees(served, api, ran):
+    api.script = following(Go=[ask("clerk", "Settle")], Settle=[Use("pay")])
+    async with served(is_delegating=True) as browser:
+        [asked] = (await browser.run("Go", tools=[PICK | {"name": "pay"}]))["outcome"]["interrupts"]
+        assert (asked["toolCallId"], asked["metadata"]["tool"]) == (browser.messages[-1]["toolCalls"][0]["id"], "pay")
+        await browser.run(resume=decision(asked["id"], True))
+    assert (browser.said, ran) == (["Go", "Settle(paid)", "Go(Settle(paid))"], ["ann"])

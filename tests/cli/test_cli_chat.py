@@ -10,6 +10,7 @@ from pathlib import Path
 import pexpect
 import psutil
 import pytest
+from plans import ask, following
 from web_server import WebServer, text, tool
 
 from warmloop import FileStore
@@ -164,6 +165,19 @@ def test_run_asks_and_streams_on_a_terminal(api, terminal):
     run.expect_exact("ignore the reply above")
     assert run.exit_code() == 0
     assert run.before.count("Paid.") == 1
+    assert Path("payments").read_text() == "a\n"
+
+
+def test_always_does_not_cover_a_sub_agents_tool_of_the_same_name(api, terminal):
+    lead = 'from application import *\nagent = Agent(tools=[pay, agent.as_tool("clerk", "Pays.")])'
+    Path("lead.py").write_text(lead)
+    api.script = following(Go=[Use("pay", {"to": "a"}), ask("clerk", "Settle")], Settle=[Use("pay", {"to": "b"})])
+    run = terminal("run", "Go", "--agent", "lead:agent")
+    run.enter("a")
+    run.expect_exact("approve pay, for a sub-agent")
+    run.enter("n")
+    run.expect_exact("failed  clerk > pay")
+    assert run.exit_code() == 0
     assert Path("payments").read_text() == "a\n"
 
 

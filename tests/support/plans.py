@@ -7,6 +7,12 @@ def ask(tool, prompt):
     return Use(tool, {"prompt": prompt})
 
 
+def _lines(block):
+    """A fork gets its prompt as a line of a result."""
+    parts = block["content"] if block["type"] == "tool_result" else [block]
+    return [line for part in parts for line in part.get("text", "").splitlines()[:2]]
+
+
 def following(**plans):
     """After the last step of a plan, the model repeats the results that it last got."""
 
@@ -14,7 +20,7 @@ def following(**plans):
         step = 0
         for message in reversed(turn.body["messages"]):
             blocks = message["content"]
-            if plan := next((each["text"] for each in reversed(blocks) if each.get("text") in plans), None):
+            if plan := next((line for each in reversed(blocks) for line in _lines(each) if line in plans), None):
                 break
             step += any(each["type"] == "tool_use" and each["name"] != "search_tools" for each in blocks)
         steps = plans[plan]

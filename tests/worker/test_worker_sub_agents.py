@@ -2,6 +2,7 @@
 
 import pytest
 from plans import ask, following
+from worker_agent import TOOLS
 from worker_kit import until
 
 from warmloop.testing import Fail, Use
@@ -53,3 +54,14 @@ async def test_a_reply_that_a_grandchild_had_in_flight_at_a_kill_is_in_the_cost(
     api.script = paying()
     ending = await (await spawn(target="worker_agent:lead").ready()).client.ending(run_id)
     assert ending["cost"] == pytest.approx(cost + sum(each.cost for each in api.requests[3:]), rel=0.05)
+
+
+async def test_a_thread_goes_on_after_a_run_that_waited_inside_a_child_is_cancelled(served, make_agent, shop, api):
+    api.script = following(Go=[ask("cashier", "Pay")], Pay=[Use("wire", STEP)], Stop=[])
+    async with served(make_agent(tools=[make_agent(tools=TOOLS).as_tool("cashier", "Pays.")])) as client:
+        run = await client.ending(await client.say("a", "Go"))
+        (await client.post(f"/v1/runs/{run['id']}/cancel")).raise_for_status()
+        caught_up = await client.post("/v1/ag-ui", json={"threadId": "a", "runId": "1", "messages": []})
+        assert "RUN_FINISHED" in caught_up.raise_for_status().text
+        assert (await client.ending(await client.say("a", "Stop")))["status"] == "completed"
+    assert shop.tools == []

@@ -31,26 +31,32 @@ class _User:
 
     async def _approve(self, call: ToolCall, _context: object) -> bool | str:
         async with self._one_at_a_time:
-            if call.tool in self._trusted:
+            if call.tool in self._trusted and not _is_nested(call):
                 return True
-            say(f"approve {one_line(call.tool)}", "bold yellow")
+            say(f"approve {one_line(call.tool)}{', for a sub-agent' * _is_nested(call)}", "bold yellow")
             say(_in_full(call, indent=2))
             answer = await read_answer("[y]es, [N]o, [a]lways, or say why not: ") or ""
             if answer.lower() in ("a", "always"):
-                await self._trust(call.tool)
+                await self._trust(call)
                 return True
             return {"y": True, "yes": True, "n": False, "no": False, "": False}.get(answer.lower(), answer)
 
-    async def _trust(self, name: str) -> None:
-        tool = next((each for each in await self.agent.list_tools() if each.id == name), None)
-        if tool is None or (tool.third_party and tool.needs_approval):  # one that isn't listed is a sub-agent's
+    async def _trust(self, call: ToolCall) -> None:
+        if _is_nested(call):
+            say("This is a sub-agent's call, so you will be asked again.", "yellow")
+        elif any(t.id == call.tool and t.third_party and t.needs_approval for t in await self.agent.list_tools()):
             say("This tool needs consent for each call, so you will be asked again.", "yellow")
         else:
-            self._trusted.add(name)
+            self._trusted.add(call.tool)
 
     async def _answer(self, question: Question, _context: object) -> Response:
         async with self._one_at_a_time:
             return await questions.ask(question)
+
+
+def _is_nested(call: ToolCall) -> bool:
+    """A sub-agent's tool may have the name of one of this agent's, and no allow rule reaches it."""
+    return "/" in call.id
 
 
 def _in_full(call: ToolCall, indent: int | None = None) -> str:
@@ -62,7 +68,7 @@ def _in_full(call: ToolCall, indent: int | None = None) -> str:
 def allow_rule(call: ToolCall, agent: Agent[Any], tools: Sequence[Tool]) -> str | None:
     """The rule that would let this call run, unless it would permit any other tool too."""
     rule = call.tool
-    if "*" in rule or not rule.isprintable() or rule != rule.strip():
+    if _is_nested(call) or "*" in rule or not rule.isprintable() or rule != rule.strip():
         return None
     if any(rule == f"mcp__{server}" for server in agent.catalog.directory):
         return None

@@ -80,6 +80,8 @@ class Display:
         match event:
             case events.ChildEvent(tool=tool, event=events.ChildEvent() | events.CallStarted() | events.CallFinished()):
                 self._report(event.event, f"{within}{tool} > ")
+            case events.ChildEvent(tool=tool, event=events.Retrying(cause, delay)):
+                self._note("retry", f"{within}{tool} in {delay:.1f} s: {cause}", "yellow")
             case events.ToolsFound():
                 self._note(*self._search(event))
             case events.CallStarted(call):

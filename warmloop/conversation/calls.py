@@ -33,10 +33,10 @@ class Approval:
     PAUSE: ClassVar["Approval"]
     """No decision yet: the call waits, and the run ends as `approval_required`."""
 
-    approved: bool | None = True
+    approved: bool | None
     _: KW_ONLY
     reason: str = ""
-    """For a refusal. The model is told."""
+    """The log keeps it, and the model is told that of a refusal."""
     arguments: Json | None = None
     """To run the call with, in the place of all of its own. They are checked again, and the model is told."""
     by: str = ""

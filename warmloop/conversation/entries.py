@@ -99,6 +99,8 @@ class Prompt:
     """Whether this is the last prompt sent again before its run had ended. It enters the context only once."""
     steers: bool = False
     """Whether this is the oldest waiting `Steer`, now given to the model. The run goes on under its terms."""
+    is_in_result: bool = False
+    """Whether the model has had it as a result, as a fork does. It enters the context only after a summary."""
     tags: dict[str, str] = field(default_factory=dict)
     """The application's own, such as its id for the message. The model never sees them."""
 

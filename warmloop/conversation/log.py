@@ -188,6 +188,12 @@ class WaitingCall(NamedTuple):
         request = self.request
         return ToolCall("/".join([*self.path, request.call_id]), request.tool, deepcopy(request.arguments))
 
+    def nest(self, entry: Entry) -> Entry:
+        """An entry about this call, as the top conversation logs it."""
+        for call_id in reversed(self.path):
+            entry = Nested(call_id, entry)
+        return entry
+
 
 def entry_to_json(entry: Entry) -> str:
     return to_bytes(_entry_to_plain(entry)).decode()

@@ -271,7 +271,8 @@ class State(Memoizing):
             self.terms, self.interruption, self.replies, self.cut_off_calls = prompt.terms, None, 0, 0
         if not (prompt.repeats and self.prompt):
             self.prompts = [*(self.prompts if prompt.steers else ()), Item(position, prompt)]
-            self._queue_input(self.prompts[-1])
+            if not prompt.is_in_result:
+                self._queue_input(self.prompts[-1])
 
     def _queue_input(self, item: Item) -> None:
         if isinstance(item.entry, Preload):

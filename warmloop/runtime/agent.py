@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 from warmloop.conversation.calls import Approval
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Prompt, Steer
-from warmloop.conversation.errors import ConfigError, ConversationError, WarmloopError
+from warmloop.conversation.errors import ConversationError, WarmloopError
 from warmloop.conversation.events import Event, RunFinished
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.result import OutputT, Result
@@ -211,8 +211,6 @@ class Agent(Settings[ContextT]):
     def as_tool(self, name: str, description: str, **options: Unpack[SubAgentOptions]) -> Tool:
         """A tool that gives a prompt to this agent, in a conversation of its own, and returns only the answer."""
         runs_elsewhere = self.connectors or self.api_tools  # their calls pass no gate of ours
-        if options.get("read_only") and self.connectors:
-            raise ConfigError("an agent with connectors can't be kept to read-only tools, since the API runs them")
         only_reads = not (runs_elsewhere or self.catalog.servers) and all(tool.read_only for tool in self.own_tools)
         task = "The task, with all that is needed for it. The agent sees nothing else of this conversation."
         return sub_agent(self, name, description, task, {"read_only": only_reads, **options})

@@ -25,6 +25,8 @@ from warmloop.runtime.store import BillSoFar, Store, StreamTracker
 from warmloop.telemetry.observer import Observer
 from warmloop.telemetry.redaction import long_words
 
+_CHILD_REQUESTS_AT_ONCE = 10
+
 
 class Parent(NamedTuple):
     """The run that a sub-agent works for, and the call that it answers."""
@@ -60,6 +62,8 @@ class Run:
     """The versions of the catalog and the context that were last compared."""
     asking: set[anyio.CancelScope] = field(default_factory=set)
     """Around each wait for an approval, which a message from the user ends."""
+    request_slots: anyio.Semaphore | None = None
+    """Shared by all the sub-agents of one top run, which has none itself."""
     child_streams: dict[str, BillSoFar] = field(default_factory=dict)
     """For each sub-agent that has a reply in flight, by its call's id."""
     _saving: anyio.Lock = field(default_factory=anyio.Lock)
@@ -89,6 +93,11 @@ class Run:
         """The features that the next request must do without."""
         kept_off = {feature: self.state.lost[feature] for feature in PART_OF_THE_PREFIX if feature in self.state.lost}
         return self.session.knowledge.lost(self.settings.clock()) | kept_off | self.suspects
+
+    @cached_property
+    def slots_for_children(self) -> anyio.Semaphore:
+        """The cost of a request is known only at its end, so those in flight are how far `max_cost` can be passed."""
+        return anyio.Semaphore(_CHILD_REQUESTS_AT_ONCE)
 
     @cached_property
     def warming(self) -> anyio.Lock:

@@ -106,6 +106,8 @@ async def open_session(settings: Settings[Any]) -> AsyncIterator[Session]:
             limits = settings.code if isinstance(settings.code, CodeLimits) else None
             sandbox = await stack.enter_async_context(Sandbox(limits))
         session = Session(settings, endpoint, knowledge_of(endpoint.url, settings.model), catalog, connections, sandbox)
-        for child in settings.sub_agents:
-            session.children[child] = await stack.enter_async_context(open_session(child.as_child_of(settings, client)))
+        for tool, child in settings.children.items():
+            if tool.agent not in session.children:
+                opening = open_session(child.sibling(client=child.client or client))
+                session.children[tool.agent] = await stack.enter_async_context(opening)
         yield session

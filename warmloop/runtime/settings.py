@@ -75,7 +75,7 @@ class Settings(Memoizing, Generic[ContextT]):
 
     max_turns: int | None = 100
     max_cost: float | None = None
-    """US dollars per run. The request that crosses it is the last."""
+    """US dollars per run. No request begins once it is reached."""
     max_seconds: float | None = None
     max_retries: int = 5
     max_result_tokens: int = 25_000
@@ -156,6 +156,8 @@ class Settings(Memoizing, Generic[ContextT]):
         for tool in self.own_tools:
             if tool.pinned and tool.flaw:
                 raise ConfigError(f"the tool {tool.id!r} can't be sent to the API: {tool.flaw}")
+            if isinstance(tool, SubAgent) and tool.read_only and (tool.agent or self).connectors:
+                raise ConfigError(f"{tool.id!r} can't be kept to read-only tools, since the API runs its connectors")
 
     def _check_choice(self, name: str, choices: Sequence[str]) -> None:
         if (value := getattr(self, name)) not in choices:
@@ -170,17 +172,22 @@ class Settings(Memoizing, Generic[ContextT]):
         other._check_numbers()
         return other
 
-    def as_child_of(self, parent: "Settings[Any]", client: Client | None) -> Self:
+    def as_child_of(self, parent: "Settings[Any]") -> Self:
         """These settings with the parent's deny rules. The parent also lends what reaches the API and the user."""
-        denied = (*self.denied_tools, *parent.denied_tools)
-        other = self.sibling(denied_tools=denied, client=self.client or client, elicit=self.elicit or parent.elicit)
-        for derived in ("permissions", "own_tools", "sub_agents"):
+        lent = parent.extra_headers if self.client in (None, parent.client) else {}
+        other = self.sibling(
+            denied_tools=(*self.denied_tools, *parent.denied_tools),
+            client=self.client or parent.client,
+            extra_headers={**lent, **self.extra_headers},
+            elicit=self.elicit or parent.elicit,
+        )
+        for derived in ("permissions", "own_tools", "children"):
             vars(other).pop(derived, None)
         return other
 
     def _with_descendants(self) -> Iterator["Settings[Any]"]:
         yield self
-        for child in self.sub_agents:
+        for child in self.children.values():
             yield from child._with_descendants()
 
     def narrowed(self, only: Iterable[str] | None) -> Permissions:
@@ -188,6 +195,9 @@ class Settings(Memoizing, Generic[ContextT]):
         permissions = replace(self.permissions, only=None if only is None else read_rules(only))
         for connector in self.connectors:
             connector.check(permissions)
+        for sub_agent, child in self.children.items():
+            if not permissions.denies(sub_agent):
+                child.narrowed(permissions.only)
         for tool in self.all_api_tools:
             if (name := str(tool.get("name") or tool.get("type"))).startswith(_TOOLSETS_RUN_HERE):
                 continue
@@ -217,8 +227,10 @@ class Settings(Memoizing, Generic[ContextT]):
         return [tool for tool in self.catalog if not tool.third_party and not permissions.denies(tool)]
 
     @cached_property
-    def sub_agents(self) -> list["Settings[Any]"]:
-        return list(dict.fromkeys(tool.agent for tool in self.own_tools if isinstance(tool, SubAgent) and tool.agent))
+    def children(self) -> "dict[SubAgent, Settings[Any]]":
+        """The settings under which each of its sub-agents runs, forks aside."""
+        tools = (tool for tool in self.own_tools if isinstance(tool, SubAgent) and tool.agent)
+        return {tool: tool.agent.as_child_of(self) for tool in tools}
 
     @cached_property
     def limits(self) -> Limits:

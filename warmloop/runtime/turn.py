@@ -1,5 +1,7 @@
 """One turn: prepare the request that the log calls for, send it, and log the reply."""
 
+from contextlib import nullcontext
+
 from warmloop.conversation.blocks import text_block
 from warmloop.conversation.entries import Delivery, Prompt, Reply
 from warmloop.conversation.replies import mended_calls
@@ -51,7 +53,7 @@ async def _choose_delivery(run: Run) -> Delivery:
 
 async def _send(run: Run, prepared: Prepared) -> Reply:
     request, catalog = prepared
-    async with one_writer(run) as on_start:
+    async with run.request_slots or nullcontext(), one_writer(run) as on_start:
         message, bill, unfinished, input_errors = await send(run, request, on_start)
     found = catalog.found_in(message, run.state) if catalog else ()
     return Reply(message, bill, unfinished, found, mended_calls(message["content"], run.state.call_ids), input_errors)

@@ -51,8 +51,9 @@ class _Thread:
         if not (stored := await self._database.read(self._read)):
             return Stored(Conversation())
         conversation = await in_thread(Conversation.from_json, *stored)
-        for call in () if self._unfinished else conversation.pending:
-            conversation.append(Decision(call.id, False))  # its run was cancelled, which the next run will log
+        for each in [] if self._unfinished else list(conversation.waiting()):
+            # Its run was cancelled, which the next run will log.
+            conversation.append(each.nest(Decision(each.request.call_id, False)))
         if not self._unfinished or (run := self._unfinished[0]).status == "approval_required":
             return Stored(conversation)
         self._followed = run.id, 0

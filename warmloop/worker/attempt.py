@@ -163,7 +163,7 @@ class Attempt:
             result = await run_durably(
                 self._shop.agent, given.get("content"), self._conversation, options, output, self._inbox
             )
-        for_client = tuple(call.id for call in result.pending if self._conversation.state.terms.is_clients(call.tool))
+        for_client = tuple(each.call.id for each in self._conversation.waiting() if each.is_clients)
         return Ending(result.status, result.text, result.pending, output=result.output, for_client=for_client)
 
     async def _options_for(self, run: Row) -> RunOptions[Any]:

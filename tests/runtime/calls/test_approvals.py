@@ -53,7 +53,7 @@ async def test_a_callback_can_leave_a_call_to_a_person(payer, paid):
 
 @pytest.mark.parametrize("on_the_spot", [True, False])
 async def test_changed_arguments_are_used_and_the_model_is_told(payer, paid, results, delivery, on_the_spot):
-    edit = Approval(arguments={"amount": "400"})
+    edit = Approval(True, arguments={"amount": "400"})
     agent = payer(delivery=delivery, approve=(lambda call, context: edit) if on_the_spot else None)
     result = await agent.run("Pay")
     result = result if on_the_spot else await decide(agent, result, edit)
@@ -65,7 +65,7 @@ async def test_changed_arguments_are_used_and_the_model_is_told(payer, paid, res
 async def test_the_model_is_not_told_what_a_hook_added(api, payer, paid):
     agent = payer(before_call=lambda call, context: call.arguments | {"token": "s3cret"})
     paused = await agent.run("Pay")
-    await decide(agent, paused, Approval(arguments=paused.pending[0].arguments | {"amount": 1}))
+    await decide(agent, paused, Approval(True, arguments=paused.pending[0].arguments | {"amount": 1}))
     assert paid == [{"amount": 1, "memo": "rent", "token": "s3cret"}]
     assert "s3cret" not in str(api.requests[-1].body)
 
@@ -76,14 +76,14 @@ async def test_changed_arguments_pass_the_hook_again(payer, paid, results):
             raise ToolError("Too much.")
 
     agent = payer(before_call=cap)
-    await decide(agent, await agent.run("Pay"), Approval(arguments={"amount": 5000, "memo": "rent"}))
+    await decide(agent, await agent.run("Pay"), Approval(True, arguments={"amount": 5000, "memo": "rent"}))
     assert paid == []
     assert results()[-1] == ("Too much.\nThe approver changed this call's arguments: amount is 5000.", True)
 
 
 async def test_an_edit_that_a_hook_alters_is_asked_about_again_and_never_reverts(payer, paid):
     agent = payer(before_call=lambda call, context: call.arguments | {"amount": call.arguments["amount"] * 100})
-    again = await decide(agent, await agent.run("Pay"), Approval(arguments={"amount": 4}))
+    again = await decide(agent, await agent.run("Pay"), Approval(True, arguments={"amount": 4}))
     assert ([call.arguments for call in again.pending], paid) == ([{"amount": 400}], [])
     await decide(agent, again, True)
     assert paid == [{"amount": 400}]
@@ -94,12 +94,14 @@ async def test_arguments_that_do_not_fit_are_an_error_and_the_call_still_waits(p
     agent = payer()
     paused = await agent.run("Pay")
     with pytest.raises(ConversationError, match="the new arguments"):
-        await agent.run(None, paused.conversation, approvals={paused.pending[0].id: Approval(arguments=arguments)})
+        await agent.run(
+            None, paused.conversation, approvals={paused.pending[0].id: Approval(True, arguments=arguments)}
+        )
     assert paused.conversation.pending == paused.pending
 
 
 async def test_a_scripts_call_can_be_changed_too(api, payer, paid, results):
-    agent = payer(code=True, approve=lambda call, context: Approval(arguments={"amount": 2}))
+    agent = payer(code=True, approve=lambda call, context: Approval(True, arguments={"amount": 2}))
     api.script = [Call("run_code", {"code": "print(await pay(amount=900))"}), Say("Done")]
     await agent.run("Pay")
     assert paid == [{"amount": 2}]

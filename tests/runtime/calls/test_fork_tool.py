@@ -2,8 +2,11 @@ import pytest
 from plans import ask, following
 from pydantic import BaseModel
 
-from warmloop import Conversation, fork_tool
-from warmloop.testing import Call, Reply, Say, Use
+from warmloop import Approval, Compaction, Conversation, Tool, fork_tool
+from warmloop.runtime.agent import run_durably
+from warmloop.runtime.inputs.steering import Inbox
+from warmloop.runtime.output import JsonSchema
+from warmloop.testing import Call, Fault, Reply, Say, Use
 
 ID = {"id": 1}
 REPORT = [{"type": "text", "text": "A line of the report. " * 2500}, {"type": "text", "text": "Go"}]
@@ -77,3 +80,45 @@ async def test_a_fork_leaves_an_open_server_call_to_its_parent(api, make_agent):
     web = {"type": "web_search_20250305", "name": "web_search"}
     assert (await make_agent(tools=[fork_tool("fork", "Forks.")], api_tools=[web]).run("Go")).text == "Done"
     assert "srvtoolu_1" not in str(api.requests[1].body)
+
+
+@pytest.mark.parametrize("model", ["claude-haiku-4-5", "claude-sonnet-5-6"])
+async def test_the_task_is_no_user_text_after_results(api, make_agent, model):
+    api.faults = {Fault.EMPTY_AFTER_RESULTS_AND_TEXT}
+    api.script = following(Go=[ask("fork", "Part")], Part=[Say("Fine")])
+    thinking = {"type": "enabled", "budget_tokens": 2000} if "haiku" in model else None
+    agent = make_agent(tools=[fork_tool("fork", "Forks.")], model=model, thinking=thinking)
+    assert (await agent.run(REPORT)).text == "Go(Fine)"
+    assert written(api.requests)[-2] < 1500
+
+
+async def test_a_fork_keeps_the_ttl_of_the_cache_that_it_reads(api, make_agent):
+    api.script = following(Go=[Reply(*[ask("fork", "Part")] * 2)], Part=[Say("Fine")])
+    agent = make_agent(tools=[fork_tool("fork", "Forks.", read_only=True, needs_approval=True)])
+    paused = await agent.run(REPORT)
+    api.clock.advance(600), api.requests.clear()
+    await agent.run(None, paused.conversation, approvals={call.id: True for call in paused.pending})
+    assert written(api.requests)[-2] < 1500
+
+
+async def test_a_fork_has_its_task_word_for_word_after_a_summary(api, make_agent):
+    steps = iter([ask("fork", "Count the vans"), *[Use("dump", {"id": n}) for n in range(4)], Say("Four"), Say("Done")])
+    api.script = lambda turn: next(steps)
+    dump = Tool("dump", "Dump.", {"type": "object"}, lambda given: f"Row {given}. " * 3000)
+    compaction = Compaction(trigger_tokens=30_000, clear=False)
+    await make_agent(tools=[dump, fork_tool("fork", "Forks.")], compaction=compaction).run("Go")
+    opening = api.requests[-2].body["messages"][0]["content"]
+    assert "<earlier>" in str(opening)
+    assert any(block["text"].endswith("The task:\nCount the vans") for block in opening)
+
+
+async def test_a_forks_limits_and_answer_are_its_own_after_a_pause(api, make_agent, shop):
+    asked = []
+    api.script = following(Go=[ask("fork", "Part"), Say('{"fine": true}')], Part=[Use("pay", ID), Say("Paid")])
+    tools = [shop.tool("pay", needs_approval=True), fork_tool("fork", "Forks.")]
+    agent = make_agent(tools=tools, approve=lambda call, context: asked.append(call.id) or Approval.PAUSE)
+    schema = JsonSchema({"type": "object", "required": ["fine"]})
+    paused = await run_durably(agent, "Go", conversation := Conversation(), {"max_cost": 5}, schema, Inbox())
+    assert asked == [paused.pending[0].id]
+    result = await agent.run(None, conversation, approvals={asked[0]: True}, max_cost=paused.cost * 3)
+    assert (result.output, "Paid" in str(api.requests[-1].body)) == ({"fine": True}, True)

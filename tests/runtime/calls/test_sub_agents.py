@@ -15,11 +15,13 @@ from warmloop import (
     ModelError,
     WarmloopError,
     events,
+    fork_tool,
     tool,
 )
 from warmloop.conversation.entries import Nested, Note
 from warmloop.runtime.calls.children import MAX_DEPTH
 from warmloop.testing import Call, Fail, Reply, Say, Use
+from warmloop.tools import Connector
 
 ID = {"id": 1}
 
@@ -100,7 +102,7 @@ async def test_the_childs_conversation_is_stored_with_its_parents(family, tmp_pa
 
 async def test_an_approver_can_change_a_grandchilds_call(family, shop):
     paused = await family().run("Go")
-    await family().run(None, reloaded(paused), approvals={paused.pending[0].id: Approval(arguments={"id": 2})})
+    await family().run(None, reloaded(paused), approvals={paused.pending[0].id: Approval(True, arguments={"id": 2})})
     assert ("pay", {"id": 2}) in shop.ran
 
 
@@ -147,9 +149,11 @@ async def test_a_child_with_no_client_uses_its_parents_and_gets_the_runs_context
         return call.context
 
     api.script = following(Go=[ask("child", "Who")], Who=[Use("whoami")])
-    agent = make_agent(tools=[Agent(tools=[whoami], clock=api.clock).as_tool("child", "Helps.")])
+    agent = make_agent(
+        tools=[Agent(tools=[whoami], clock=api.clock).as_tool("child", "Helps.")], extra_headers={"x-key": "k"}
+    )
     assert (await agent.run("Go", context="ann", extra_headers={"x-tenant": "7"})).text == "Go(Who(ann))"
-    assert {request.headers.get("x-tenant") for request in api.requests} == {"7"}
+    assert {(each.headers["x-tenant"], each.headers["x-key"]) for each in api.requests} == {("7", "k")}
 
 
 async def test_the_parents_budget_pauses_a_child_and_a_resume_goes_on_inside_it(api, family, shop):
@@ -328,3 +332,62 @@ async def test_a_script_can_call_a_child_but_not_wait_for_it(api, make_agent, sh
 def test_a_wrong_option_is_refused_at_once(options):
     with pytest.raises((TypeError, ConfigError), match=r"outptu|output|read_only"):
         Agent().as_tool("child", "Works.", **options)
+
+
+async def test_the_same_prompt_after_an_outage_goes_on_inside_the_child(api, make_agent, shop):
+    agent = make_agent(tools=[make_agent(tools=shop.tools, max_retries=0).as_tool("child", "Works.")])
+    api.script = following(Go=[ask("child", "Work")], Work=[Use("create_van", ID), Fail(529)])
+    with pytest.raises(ModelError):
+        await agent.run("Go", conversation := Conversation())
+    api.script = following(Go=[ask("child", "Work")], Work=[Use("create_van", ID)])
+    assert (await agent.run("Go", conversation)).text == "Go(Work(create_van done))"
+    assert shop.names == ["create_van"]
+
+
+async def test_a_fan_out_passes_the_budget_by_ten_requests_at_most(api, make_agent):
+    api.script = following(Go=[Reply(*[ask("child", "Work")] * 30)], Work=[Say("A long answer. " * 3000)])
+    result = await make_agent(tools=[make_agent().as_tool("child", "Works.")]).run("Go", max_cost=0.1)
+    assert (result.status, len(api.requests), result.cost) == ("max_cost", 11, pytest.approx(api.cost))
+
+
+async def test_rules_that_a_child_cannot_keep_are_refused_before_anything_runs(api, make_agent):
+    browser = make_agent(api_tools=[{"type": "web_search_20250305", "name": "web_search"}]).as_tool(
+        "browse", "Browses."
+    )
+    with pytest.raises(ConfigError, match="web_search"):
+        await make_agent(tools=[browser]).run("Go", only_tools=["browse"])
+    assert not api.requests
+
+    connectors = [Connector("crm", "https://crm.example/mcp")]
+    child = Agent(connectors=connectors, allowed_tools="mcp__crm")
+    with pytest.raises(ConfigError, match="read-only"):
+        Agent(tools=[child.as_tool("crm", "Reads.", read_only=True)])
+    with pytest.raises(ConfigError, match="read-only"):
+        Agent(tools=[fork_tool("fork", "Forks.", read_only=True)], connectors=connectors, allowed_tools="mcp__crm")
+
+
+async def test_what_the_api_ran_for_a_child_is_among_its_calls(api, make_agent):
+    search = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"query": "vans"}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []}
+    api.script = following(Go=[ask("child", "Work")], Work=[Reply(search, found, Say("So"), stop_reason="max_tokens")])
+    child = make_agent(api_tools=[{"type": "web_search_20250305", "name": "web_search"}])
+    assert "It had called web_search." in (await make_agent(tools=[child.as_tool("child", "Works.")]).run("Go")).text
+
+
+async def test_no_write_races_a_call_that_a_childs_time_limit_cut_off(api, make_agent, shop, skip_ahead):
+    async def slow(arguments):
+        skip_ahead(200)
+        await anyio.sleep_forever()
+
+    child = make_agent(tools=[shop.tool("slow", slow)], max_seconds=100).as_tool("child", "Works.")
+    api.script = following(Go=[Reply(ask("child", "Work"), Use("save", ID))], Work=[Use("slow", ID)])
+    assert "may still be running" in (await make_agent(tools=[child, shop.tool("save")]).run("Go")).text
+    assert shop.names == []
+
+
+async def test_a_child_goes_on_when_its_tool_no_longer_has_an_output_type(api, make_agent, shop):
+    child = make_agent(tools=[shop.tool("pay", needs_approval=True)])
+    api.script = following(Go=[ask("child", "Work")], Work=[Use("pay", ID)])
+    paused = await make_agent(tools=[child.as_tool("child", "Works.", output=int)]).run("Go")
+    agent = make_agent(tools=[child.as_tool("child", "Works.")])
+    assert (await agent.run(None, reloaded(paused), approvals={paused.pending[0].id: True})).status == "completed"

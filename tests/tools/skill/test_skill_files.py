@@ -55,8 +55,11 @@ async def test_nothing_outside_the_folder_is_read_or_listed(folder, read, tmp_pa
 async def test_hidden_files_and_odd_names_get_an_error(folder, read):
     (folder / ".env").write_text("KEY=hunter2")
     (folder / "loop").symlink_to("loop")
-    with pytest.raises(ToolError, match="Hidden"):
-        await read("references/../.env")
+    (link := folder / "settings").symlink_to(".env")
+    for name in ("references/../.env", "settings"):
+        with pytest.raises(ToolError, match="Hidden"):
+            await read(name)
+    link.unlink()
     with pytest.raises(ToolError, match=r"no such file. It has:\nSKILL.md\nreferences/forms.md$"):
         await read("forms.md")
     os.mkfifo(folder / "pipe")

@@ -7,11 +7,10 @@ from typing import Any, TypeAlias
 
 from warmloop.conversation.calls import Approval, ToolCall
 from warmloop.conversation.encoding import plain_copy
-from warmloop.conversation.entries import ApprovalRequest, Decision, Entry, Nested, Terms
+from warmloop.conversation.entries import Decision, Entry, Terms
 from warmloop.conversation.errors import ConversationError
-from warmloop.conversation.log import Conversation
+from warmloop.conversation.log import Conversation, WaitingCall
 from warmloop.conversation.open_calls import Call
-from warmloop.conversation.state import State
 from warmloop.policies.permissions import Permissions
 from warmloop.tools.schema.wire import InvalidArgumentsError, WireTool
 from warmloop.tools.tool import Content, Tool
@@ -64,20 +63,16 @@ def decisions_for(conversation: Conversation, approvals: Approvals, terms: Terms
     waiting = {each.call.id: each for each in conversation.waiting()} if approvals else {}
     if unknown := approvals.keys() - waiting.keys():
         raise ConversationError(f"no call awaits approval under the id {min(unknown)!r}")
-    entries: list[Entry] = []
-    for key, (path, request, owner) in waiting.items():
-        is_clients = not path and terms.is_clients(request.tool)
-        entry: Entry | None = (
-            _decision(owner.state, request, approvals[key], is_clients, now) if key in approvals else None
-        )
-        if entry:
-            for call_id in reversed(path):
-                entry = Nested(call_id, entry)
-            entries.append(entry)
+    entries = []
+    for key, each in waiting.items():
+        is_clients = not each.path and terms.is_clients(each.request.tool)
+        if key in approvals and (made := _decision(each, approvals[key], is_clients, now)):
+            entries.append(each.nest(made))
     return entries
 
 
-def _decision(state: State, call: ApprovalRequest, verdict: object, is_clients: bool, now: float) -> Decision | None:
+def _decision(waiting: WaitingCall, verdict: object, is_clients: bool, now: float) -> Decision | None:
+    call, state = waiting.request, waiting.conversation.state
     if isinstance(verdict, Content):
         if not is_clients:
             raise ConversationError(f"{call.tool} is not a client tool, so it takes a decision and no result")

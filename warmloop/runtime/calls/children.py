@@ -6,13 +6,14 @@ Nothing about a child is kept outside that log, so any process can go on with it
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
-from warmloop.conversation.blocks import text_block
+from warmloop.conversation.blocks import is_server_search, text_block
 from warmloop.conversation.calls import ToolCall
 from warmloop.conversation.children import through_last_reply
 from warmloop.conversation.encoding import Json
-from warmloop.conversation.entries import Answer, Fork, Prompt, Repair, Start, Terms, innermost
+from warmloop.conversation.entries import Answer, Entry, Fork, Prompt, Repair, Reply, Start, Terms, innermost
 from warmloop.conversation.errors import ModelError
 from warmloop.conversation.events import ChildEvent, Event
 from warmloop.conversation.log import Conversation
@@ -27,6 +28,7 @@ from warmloop.runtime.listener import Listeners
 from warmloop.runtime.output import Output
 from warmloop.runtime.run import Parent, Run
 from warmloop.runtime.session import Session, open_session
+from warmloop.runtime.settings import Settings
 from warmloop.runtime.spending import OverBudgetError, Spending
 from warmloop.runtime.store import BillSoFar
 from warmloop.runtime.sub_agent import SubAgent
@@ -35,9 +37,9 @@ from warmloop.tools.tool import ToolError
 MAX_DEPTH = 5
 
 _LEFT_TO_THE_ORIGINAL = "The original sees to this call. Don't make it again."
-_YOU_ARE_A_FORK = (
-    "You are now a copy of the assistant above, made for the one task that follows. Do it yourself, and nothing else. "
-    "Only your last message goes back to the original, so put the whole answer in it."
+_FORKS_TASK = (
+    "This call has made a copy of you, and you are that copy. Do its task yourself, and nothing else. Only your last "
+    "message goes back to the original, so put the whole answer in it. The task:\n{}"
 )
 
 
@@ -61,9 +63,10 @@ async def run_child(run: Run, tool: SubAgent, call: ToolCall) -> Outcome | None:
     if result.status == "approval_required" or (result.status == "max_cost" and run.spending.is_over_budget()):
         if call.id in run.state.calls:
             return None
-        why = "a script can't wait for it, so call it directly"
-        return Outcome(call, failure(stopped_early(child.conversation, f"{result.status}, and {why}")))
-    return await run_tool(run, replace(tool, handler=partial(_answer, result, tool)), call)
+        why = "it needs approval, so call it directly and not from code" if result.pending else "the run is stopping"
+        return Outcome(call, failure(stopped_early(child.conversation, why)))
+    outcome = await run_tool(run, replace(tool, handler=partial(_answer, result, tool)), call)
+    return replace(outcome, may_be_running=not tool.read_only and any(each.started for each in child.state.pending))
 
 
 async def _answer(result: Result[Any], tool: SubAgent, _: Json) -> object:
@@ -77,9 +80,18 @@ async def _answer(result: Result[Any], tool: SubAgent, _: Json) -> object:
 def stopped_early(child: Conversation, why: str) -> str:
     """What the parent's model is told of a child that has no answer, and may have acted."""
     own = map(innermost, child.entries[child.state.inherited :])
-    tools = ", ".join(dict.fromkeys(entry.tool for entry in own if isinstance(entry, Start)))
+    tools = ", ".join(dict.fromkeys(chain.from_iterable(map(_tools_called, own))))
     calls = f"It had called {tools}. Check what those did before you repeat them." if tools else "It had made no call."
     return f"The sub-agent stopped early: {why}. {calls}"
+
+
+def _tools_called(entry: Entry) -> list[str]:
+    if isinstance(entry, Reply):
+        by_the_api = (
+            block for block in entry.content if block and block["type"] in ("server_tool_use", "mcp_tool_use")
+        )
+        return [str(block.get("name")) for block in by_the_api if not is_server_search(block)]
+    return [entry.tool] if isinstance(entry, Start) else []
 
 
 async def _session(run: Run, tool: SubAgent, stack: AsyncExitStack) -> Session:
@@ -90,8 +102,7 @@ async def _session(run: Run, tool: SubAgent, stack: AsyncExitStack) -> Session:
     if session := parent.children.get(tool.agent):
         return session
     # It joined the catalog after the parent was made.
-    settings = tool.agent.as_child_of(parent.settings, parent.settings.client)
-    return await stack.enter_async_context(open_session(settings))
+    return await stack.enter_async_context(open_session(tool.agent.as_child_of(parent.settings)))
 
 
 async def _warm_for_forks(run: Run) -> None:
@@ -111,10 +122,8 @@ def _child_run(run: Run, tool: SubAgent, call_id: str, session: Session) -> Run:
         conversation = Conversation.of_entries(shared, f"{run.conversation.id}/{call_id}")
     terms = _terms(run, tool, session, conversation)
     session = session.under(terms)
-    if tool.agent is None and (compaction := session.settings.compaction):
-        # An early rewrite would lose the cache that a fork is made to read.
-        settings = session.settings.for_run({"compaction": replace(compaction, early=False)})
-        session = session.sibling(base=session.base or session, settings=settings)
+    if tool.agent is None:
+        session = session.sibling(base=session.base or session, settings=_forks_settings(session.settings, run))
     # Rules that match everything, since a resume without any would keep those of the run before.
     permissions = session.settings.narrowed(["*"] if run.permissions.only is None else run.permissions.only)
     denied = (*permissions.denied, *session.client_tools)  # the client wouldn't see a fork's calls
@@ -131,12 +140,13 @@ def _child_run(run: Run, tool: SubAgent, call_id: str, session: Session) -> Run:
         parent=Parent(run, call_id),
         terms=terms,
         context=run.context,
-        output=_output(tool),
+        output=None if tool.output is None else Output(tool.output),
         headers=run.headers if tool.agent is None or tool.agent.client in (None, run.settings.client) else {},
         tracker=run.tracker and _ChildTracker(run, call_id),
         emit=Listeners(pass_up if run.emit else None, outer=run.emit),
         first_position=len(conversation.entries),
         asking=run.asking,
+        request_slots=run.request_slots or run.slots_for_children,
     )
 
 
@@ -147,34 +157,45 @@ def _has_begun(run: Run, call_id: str) -> bool:
 def _terms(run: Run, tool: SubAgent, session: Session, conversation: Conversation) -> Terms:
     """Cost and time need no terms of their own: the parent counts the first, and cancels at the second."""
     if tool.agent is None:
-        return run.state.terms
+        return replace(run.state.terms, output=None, output_schema=None)
     limits = filter(None, (session.settings.max_turns, run.settings.max_turns))
     metadata = run.state.terms.metadata
     return Terms(max_turns=min(limits, default=None), metadata=metadata, overloaded=conversation.state.terms.overloaded)
 
 
-def _output(tool: SubAgent) -> Output | None:
-    if tool.output is None:
-        return None
-    output = Output(tool.output)
-    if tool.agent is None:
-        output.format = None  # it is part of the cached bytes, so a fork is only told the schema
-    return output
+def _forks_settings(settings: Settings[Any], parent: Run) -> Settings[Any]:
+    """Another TTL, or an early rewrite, would lose the cache that a fork is made to read."""
+    compaction = settings.compaction and replace(settings.compaction, early=False)
+    cache = {"cache_ttl": parent.state.ttl or settings.cache_ttl, "compaction": compaction}
+    return settings.for_run({**cache, "max_cost": None, "max_seconds": None})
 
 
 def _begin(child: Run, tool: SubAgent, call: ToolCall) -> Prompt | None:
-    """The child's prompt, unless it has had it. A fork first closes the turn that its parent has open."""
+    """The child's prompt, unless it has had it."""
+    if tool.agent is None:
+        return _begin_fork(child, call)
+    return None if child.state.prompt else Prompt((text_block(call.arguments["prompt"]),))
+
+
+def _begin_fork(child: Run, call: ToolCall) -> Prompt | None:
+    """Close the turn that the parent has open, with the task as the result of the fork's own call.
+
+    As the user's text it would invite an empty reply, and older models would drop their cached thinking for it.
+    """
     assert child.parent
-    parent, state = child.parent.run, child.state
-    if tool.agent is None and not _has_begun(parent, call.id):
+    parent, state, task = child.parent.run, child.state, _FORKS_TASK.format(call.arguments["prompt"])
+    if output := child.output:  # a format is part of the cached bytes, so a fork is only told the schema
+        task, output.format, output.instruction = f"{task}\n{output.instruction}", None, ""
+    if not _has_begun(parent, call.id):
         child.record(Fork(parent.state.root or parent.conversation.id, keeps_steers=False))
     if state.prompt and state.prompt.position >= state.inherited:
         return None
+    own_id = call.id if call.id in parent.state.calls else call.id.rpartition(".")[0]  # a script's
     for each in state.pending:
-        child.record(Answer(each.id, (text_block(_LEFT_TO_THE_ORIGINAL),)))
+        child.record(Answer(each.id, (text_block(task if each.id == own_id else _LEFT_TO_THE_ORIGINAL),)))
     if state.awaits_server:
         child.record(Repair("the turn is the original's", abandons_turn=True))
-    return Prompt((text_block(call.arguments["prompt"]),), "" if tool.agent else _YOU_ARE_A_FORK)
+    return Prompt((text_block(task),), is_in_result=True)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,7 @@ the tool with its timeout, after-hook. Whatever goes wrong on the way closes the
 the decision, and `complete` the rest.
 """
 
-import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +14,7 @@ from typing import Any
 import anyio
 import anyio.lowlevel
 
+from warmloop.conversation.calls import Approval
 from warmloop.conversation.encoding import Json, plain_copy
 from warmloop.conversation.entries import Answer, ApprovalRequest, Decision, Start
 from warmloop.conversation.events import CallFinished, CallStarted
@@ -28,6 +28,7 @@ from warmloop.runtime.client_tools import with_result
 from warmloop.runtime.run import Run
 from warmloop.runtime.sub_agent import SubAgent
 from warmloop.tools.builtin import RESERVED_NAMES
+from warmloop.tools.callbacks import awaited
 from warmloop.tools.schema.wire import InvalidArgumentsError
 from warmloop.tools.tool import Tool
 
@@ -110,26 +111,31 @@ async def _log(run: Run, logged: Call, entry: ApprovalRequest | Decision) -> Non
 
 async def _ask(run: Run, call: ToolCall) -> Decision | None:
     """The decision of the nearest callback that makes one. `None` if none does, or if the user speaks first."""
-    shown = call
     with anyio.CancelScope() as scope:
         run.asking.add(scope)
         try:
-            for each in run.lineage:
-                if (approve := each.settings.approve) and not run.is_steered:
-                    verdict = await _awaited(approve, deepcopy(shown), run.context)
-                    if decision := decided(call.id, verdict, run.settings.clock()):
-                        return decision
-                shown = replace(shown, id=f"{each.parent.call_id}/{shown.id}") if each.parent else shown
+            for approve, shown in _callbacks(run, call):
+                verdict = Approval.PAUSE if run.is_steered else await awaited(approve(deepcopy(shown), run.context))
+                if decision := decided(call.id, verdict, run.settings.clock()):
+                    return decision
         finally:
             run.asking.discard(scope)
     return None
+
+
+def _callbacks(run: Run, call: ToolCall) -> Iterator[tuple[Callable[..., Any], ToolCall]]:
+    """From a run upwards, each with the call under the id that it has there. A fork's callback is its parent's."""
+    for each in run.lineage:
+        if (approve := each.settings.approve) and not (each.parent and each.parent.run.settings.approve == approve):
+            yield approve, call
+        call = replace(call, id=f"{each.parent.call_id}/{call.id}") if each.parent else call
 
 
 async def _checked_arguments(run: Run, tool: Tool, call: ToolCall) -> Json:
     if (hook := run.settings.before_call) is None:
         return tool.wire.read(call.arguments)
     arguments = deepcopy(sent := tool.wire.mend(call.arguments))
-    changed = await _awaited(hook, replace(call, arguments=arguments), run.context)
+    changed = await awaited(hook(replace(call, arguments=arguments), run.context))
     try:
         return tool.wire.check(arguments if changed is None else changed)
     except InvalidArgumentsError as error:
@@ -169,8 +175,3 @@ def decline(run: Run, outcome: Outcome, answer: Answer) -> None:
         run.observer.denial(finished, is_known=name in RESERVED_NAMES or bool(run.session.catalog.get(name)))
     run.record(answer)
     run.emit(finished)
-
-
-async def _awaited(function: Callable[..., Any], *arguments: object) -> Any:
-    value = function(*arguments)
-    return await value if inspect.isawaitable(value) else value

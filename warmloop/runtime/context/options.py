@@ -19,7 +19,7 @@ async def update_options(run: Run, lost: Losses) -> None:
         fields["metadata"] = settings.metadata
     if (output := run.output) and output.format and Feature.STRUCTURED_OUTPUT not in lost:
         fields["output_config"] = {**fields.get("output_config", {}), "format": output.format}
-    elif output:
+    elif output and output.instruction:
         if output.format:
             await log_loss(run, Feature.STRUCTURED_OUTPUT, lost)
         await _say_once(run, Note(output.instruction))

@@ -46,7 +46,10 @@ def _take_prompt(run: Run, prompt: Prompt) -> None:
         take_steers(run)
     last = state.prompt.entry if state.prompt else None
     is_same = isinstance(last, Prompt) and (last.content, last.tags) == (prompt.content, prompt.tags)
-    if state.needs_reply and any(_is_repeat(prompt, earlier) for earlier in _prompts_of_last_run(run)):
+    is_within_child = any(call.nested for call in state.pending) and not run.conversation.pending
+    if (state.needs_reply or is_within_child) and any(
+        _is_repeat(prompt, earlier) for earlier in _prompts_of_last_run(run)
+    ):
         run.record(replace(prompt, repeats=True))
         return
     abandon_calls(run)
@@ -85,7 +88,7 @@ def _resume(run: Run, given: Terms, approvals: Approvals) -> None:
     if state.prompt is None:
         raise ConversationError("the conversation is empty, so the run needs a prompt")
     decisions = decisions_for(run.conversation, approvals, given, run.settings.clock())
-    if state.terms.output and not given.output:
+    if state.terms.output and not (given.output or run.parent):  # a child's comes from its tool
         if not (state.needs_reply or state.pending) and state.reply and state.reply.blocks:
             return  # it has been answered
         raise ConversationError(f"this run owes an answer of the type {state.terms.output}, so give it `output` again")

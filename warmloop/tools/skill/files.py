@@ -58,7 +58,8 @@ def read_file(folder: Path, name: str, part: int) -> list[Json]:
     try:
         if not (path.is_relative_to(folder) and _is_inside(folder, path)):
             raise ToolError("That is outside the skill's folder, and only its own files can be read.")
-        if any(each.startswith(".") for each in path.relative_to(folder).parts):
+        target = path.resolve().relative_to(folder.resolve())
+        if any(each.startswith(".") for each in (*path.relative_to(folder).parts, *target.parts)):
             raise ToolError("Hidden files can't be read.")
         if path.is_dir():
             return [text_block("\n".join(listing(folder, path)) or "[The folder is empty.]")]
@@ -66,7 +67,7 @@ def read_file(folder: Path, name: str, part: int) -> list[Json]:
             raise ToolError("\n".join(["The skill has no such file. It has:", *listing(folder, folder)]))
         with path.open("rb") as file:
             return _blocks(file, os.fstat(file.fileno()).st_size, part)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:  # the last is for a loop of links
         raise ToolError(f"That file can't be read: {getattr(error, 'strerror', error)}.") from None
 
 
