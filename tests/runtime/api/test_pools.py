@@ -5,14 +5,18 @@ import gc
 import multiprocessing
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import anthropic
 import httpx2
 import pytest
 
 from warmloop import Agent, ConfigError, ModelError
+from warmloop.runtime.api.pools import separate_by_loop
 from warmloop.testing import Say
 from warmloop.tools.mcp import McpServer
 
@@ -228,3 +232,77 @@ def test_connections_of_an_unknown_kind_are_refused_on_a_second_loop():
     assert ask(agent) == "Hello"
     with pytest.raises(ConfigError, match="Connected, was first used in another event loop or process"):
         ask(agent)
+
+
+class GatedServer:
+    """A server that answers only once it is told to, and counts the connections that it has."""
+
+    def __init__(self):
+        self.opened = self.open = self.waiting = 0
+        self.changed, self.gate = asyncio.Condition(), asyncio.Semaphore(0)
+
+    async def serve(self, reader, writer):
+        await self._count(opened=1, open=1)
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while await reader.readuntil(b"\r\n\r\n"):
+                await self._count(waiting=1)
+                await self.gate.acquire()
+                await self._count(waiting=-1)
+                writer.write(b"HTTP/1.1 204 No Content\r\n\r\n")
+        writer.close()
+        await self._count(open=-1)
+
+    async def _count(self, **changes):
+        async with self.changed:
+            vars(self).update({name: getattr(self, name) + change for name, change in changes.items()})
+            self.changed.notify_all()
+
+    async def until(self, fact):
+        async with self.changed:
+            await self.changed.wait_for(fact)
+
+    async def burst(self, http, requests, at_once):
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(requests):
+                tasks.create_task(http.get(self.url, timeout=None))
+            await self.until(lambda: self.waiting >= at_once)
+            for _ in range(requests):
+                self.gate.release()
+
+
+@pytest.fixture
+async def server():
+    server = GatedServer()
+    async with await asyncio.start_server(server.serve, "127.0.0.1", 0, backlog=256) as listener:
+        server.url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+        yield server
+
+
+def sharded(most, most_idle):
+    limits = httpx2.Limits(max_connections=most, max_keepalive_connections=most_idle, keepalive_expiry=3_600)
+    separate_by_loop(http := httpx2.AsyncClient(limits=limits, verify=False, trust_env=False))
+    return http
+
+
+async def test_many_requests_at_once_keep_to_the_applications_limits(server):
+    async with sharded(most=70, most_idle=70) as http:
+        await server.burst(http, requests=100, at_once=70)
+        assert server.opened == 70
+    async with sharded(most=70, most_idle=10) as http:
+        await server.burst(http, requests=70, at_once=70)
+        await server.until(lambda: server.open == 10)
+        await server.burst(http, requests=10, at_once=10)
+        assert server.opened == 140
+    await server.until(lambda: not server.open)
+
+
+async def test_with_the_sdks_limits_a_burst_reuses_the_connections_of_the_last_until_they_expire(server, monkeypatch):
+    async with sharded(most=1_000, most_idle=100) as http:
+        for _ in range(2):
+            await server.burst(http, requests=130, at_once=130)
+        assert server.opened == 130
+        later = SimpleNamespace(monotonic=lambda: time.monotonic() + 7_200)
+        monkeypatch.setattr("httpcore2._async.http11.time", later)
+        await server.burst(http, requests=1, at_once=1)
+        await server.until(lambda: server.open == 1)
+    await server.until(lambda: not server.open)

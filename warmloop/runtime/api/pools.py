@@ -8,7 +8,7 @@ application's own: its transports, proxies, TLS settings, hooks and credentials.
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from copy import copy
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ import httpx2
 from anyio.lowlevel import current_token
 
 from warmloop.conversation.errors import ConfigError
+from warmloop.runtime.api.shards import ShardedPool
 
 
 class Loop(NamedTuple):
@@ -56,9 +57,9 @@ def _inner_senders(holder: object) -> Iterator[object]:
     for place in (attributes, slots, *(value for value in list(attributes.values()) if isinstance(value, dict))):
         for key, value in list(place.items()):
             if isinstance(value, AsyncConnectionPool):
-                value = place[key] = _PoolPerLoop(value, emptied=("_connections", "_requests"))
+                value = place[key] = _PoolPerLoop(value, ShardedPool)
             elif type(value).__name__ == "AiohttpTransport" and (value.client is None or callable(value.client)):
-                value = place[key] = _PoolPerLoop(value)  # it has no session yet, so each copy will make its own
+                value = place[key] = _PoolPerLoop(value, copy)  # it has no session yet, so each copy will make its own
             for part in value if isinstance(value, list | tuple) else (value,):
                 if isinstance(part, httpx2.AsyncBaseTransport | httpx2.AsyncClient):
                     yield part
@@ -78,17 +79,15 @@ def _require_first_loop(transport: httpx2.AsyncBaseTransport) -> None:
 class _PoolPerLoop(httpx2.AsyncBaseTransport):
     """Stands in for a pool, and sends each request through a copy that belongs to the running loop."""
 
-    def __init__(self, original: Any, emptied: tuple[str, ...] = ()) -> None:
-        """`emptied` names the pool's lists of connections and requests. The rest of it is settings."""
-        self._original, self._emptied = original, emptied
+    def __init__(self, original: Any, empty_copy: Callable[[Any], Any]) -> None:
+        self._original, self._empty_copy = original, empty_copy
         self._first_loop = Loop.current()
         self._pools: dict[Loop, Any] = {}
 
     async def handle_async_request(self, request: Any) -> Any:
         if (here := Loop.current()) not in self._pools:
             _forget_closed_loops(self._pools)
-            self._pools[here] = pool = copy(self._original)
-            vars(pool).update({name: [] for name in self._emptied})
+            self._pools[here] = pool = self._empty_copy(self._original)
             await _close_at_end_of(here, pool)
         return await self._pools[here].handle_async_request(request)
 
