@@ -15,7 +15,7 @@ def test_semantic_finds_a_servers_tool_by_meaning(flag, is_found, api, cli, serv
 
     monkeypatch.setattr(MiniLM, "__init__", lambda self: None)
     monkeypatch.setattr(MiniLM, "embed", embed)
-    monkeypatch.setattr("warmloop.tools.search.embeddings.PATIENCE_SECONDS", 600)
+    monkeypatch.setattr("warmloop.tools.search.embeddings.BRIEF_WAIT_SECONDS", 600)
     api.script = [Search("umbrella"), Say("Done")]
     assert cli("run", "Go", "--agent", "application:agent", *servers(sky=rough("forecast")), *flag).code == 0
     assert ("mcp__sky__forecast" in [tool["name"] for tool in api.requests[-1].body["tools"]]) == is_found

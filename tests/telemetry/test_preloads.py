@@ -15,8 +15,8 @@ async def test_traces_and_reports_say_which_preloads_were_used(api, shop, otel, 
     assert preload.attributes["warmloop.preload.loaded"] == 2
     uses = [run.attributes[f"warmloop.run.preloads_{key}"] for key in ("used", "unused")]
     assert uses == [("refund_order",), ("refund_shipping",)]
-    [moment] = read_ledger(conversation).moments
-    assert moment.text == "The profile loaded refund_order (used), refund_shipping (not used)."
+    [event] = read_ledger(conversation).timeline
+    assert event.text == "The profile loaded refund_order (used), refund_shipping (not used)."
 
     (tmp_path / "saved.json").write_text(conversation.to_json())
     assert main(["report", str(tmp_path)]) == 0

@@ -30,7 +30,7 @@ from warmloop.runtime.run import Run
 Changes: TypeAlias = list[Entry]
 
 _SMALLEST_WINDOW = 1_500
-_FLUKES = 3
+_RETRIES_IF_RANDOM = 3
 _NO_FILES = ("text", "tool_use", "schema")  # nothing in these can have gone missing
 
 
@@ -92,7 +92,7 @@ class ContentSearch:
     async def _isolate(self) -> AsyncIterator[Changes]:
         while found := await self._rejected_prompt() or await self._narrow(self._likeliest_first()):
             if not (rejections.is_too_long(self._failure) or await self._experiments.always_rejects(found)):
-                for _ in range(_FLUKES):  # the endpoint fails at random, so nothing is to blame
+                for _ in range(_RETRIES_IF_RANDOM):  # the endpoint fails at random, so nothing is to blame
                     yield self._withdrawing("rejected", [])
                 return
             if len(found) > 1 and found not in self._prompts:
@@ -162,7 +162,7 @@ class ContentSearch:
         is_plain = rejections.is_rejection(self._failure) or self._failure.status == 413
         if not (is_plain or len(parts) > 1) or await self._experiments.rejects_filler(0):
             return  # it is about a field
-        for _ in range(_FLUKES if is_plain and len(parts) > 1 else 0):
+        for _ in range(_RETRIES_IF_RANDOM if is_plain and len(parts) > 1 else 0):
             yield self._withdrawing("rejected", [])
         if len(parts) > 1 and (await self._window(parts) or await self._experiments.always_rejects(parts)):
             async for changes in self._too_much(parts):

@@ -22,7 +22,7 @@ _FEWEST_SLOTS = 6
 
 def figure(ledger: Ledger) -> Json:
     count = len(ledger.requests)
-    lanes = [kind for kind in reversed(_MARKS) if any(moment.kind == kind for moment in ledger.moments)]
+    lanes = [kind for kind in reversed(_MARKS) if any(event.kind == kind for event in ledger.timeline)]
     split = 1 - 0.06 * len(lanes)
     margin = max(_FEWEST_SLOTS - count, 0) / 2 + 0.5 + count / 200
     return {
@@ -77,7 +77,7 @@ def _caption(request: Request) -> str:
 
 def _marks(ledger: Ledger, kind: str) -> Json:
     symbol, colour = _MARKS[kind]
-    places = sorted({moment.request for moment in ledger.moments if moment.kind == kind})
+    places = sorted({event.request for event in ledger.timeline if event.kind == kind})
     return {
         "type": "scatter",
         "mode": "markers",

@@ -43,8 +43,8 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
-class Moment:
-    """One event on the report's timeline."""
+class TimelineEvent:
+    """Something that happened between requests, or to one."""
 
     request: int
     """The number of the first request that it affects."""
@@ -56,7 +56,7 @@ class Moment:
 @dataclass(slots=True)
 class Ledger:
     requests: list[Request] = field(default_factory=list)
-    moments: list[Moment] = field(default_factory=list)
+    timeline: list[TimelineEvent] = field(default_factory=list)
     searches: list[tuple[int, Search]] = field(default_factory=list)
     """Each with its position in the log."""
     preloads: list[tuple[int, int, Preload]] = field(default_factory=list)
@@ -108,8 +108,8 @@ def read_ledger(conversation: Conversation) -> Ledger:
     for position, request, preload in ledger.preloads:
         uses = ledger.was_used(position, preload).items()
         tools = ", ".join(f"{tool} ({'used' if is_used else 'not used'})" for tool, is_used in uses)
-        ledger.moments.append(Moment(request, "discovery", f"The profile loaded {tools}."))
-    ledger.moments = sorted((_past_probes(ledger, each) for each in ledger.moments), key=lambda each: each.request)
+        ledger.timeline.append(TimelineEvent(request, "discovery", f"The profile loaded {tools}."))
+    ledger.timeline = sorted((_past_probes(ledger, each) for each in ledger.timeline), key=lambda each: each.request)
     return ledger
 
 
@@ -119,20 +119,20 @@ def _add_entry(ledger: Ledger, position: int, entry: Entry, state: State) -> Non
     upcoming = len(ledger.requests) + 1
     for search in searches_in(entry, state):
         ledger.searches.append((position, search))
-        ledger.moments.append(Moment(upcoming - search.is_server, "discovery", _describe(search)))
-    ledger.moments += _moments(entry, upcoming)
+        ledger.timeline.append(TimelineEvent(upcoming - search.is_server, "discovery", _describe(search)))
+    ledger.timeline += _timeline_events(entry, upcoming)
     if isinstance(entry, Preload) and entry.is_predicted:
         ledger.preloads.append((position, upcoming, entry))
     if isinstance(entry, Start | ApprovalRequest):
         ledger.called[entry.tool] = position
 
 
-def _past_probes(ledger: Ledger, moment: Moment) -> Moment:
-    """Move a moment to the next request that is no probe, or to the last request if none follows."""
-    number, requests = moment.request, ledger.requests
+def _past_probes(ledger: Ledger, event: TimelineEvent) -> TimelineEvent:
+    """Move an event to the next request that is no probe, or to the last request if none follows."""
+    number, requests = event.request, ledger.requests
     while number < len(requests) and requests[number - 1].kind == "probe":
         number += 1
-    return replace(moment, request=min(number, len(requests)))
+    return replace(event, request=min(number, len(requests)))
 
 
 def _add_request(ledger: Ledger, entry: Reply | SideRequest, state: State) -> None:
@@ -141,24 +141,24 @@ def _add_request(ledger: Ledger, entry: Reply | SideRequest, state: State) -> No
     ledger.requests.append(Request(number, entry, state.prefix, schemas))
     if cache.is_miss:
         text = f"{cache.detail} {cache.missed_tokens:,} tokens were paid for again."
-        ledger.moments.append(Moment(number, "miss", text, cache.lost))
+        ledger.timeline.append(TimelineEvent(number, "miss", text, cache.lost))
 
 
-def _moments(entry: Entry, upcoming: int) -> list[Moment]:
+def _timeline_events(entry: Entry, upcoming: int) -> list[TimelineEvent]:
     match entry:
         case Summary():
             text = f"A summary of about {estimate_tokens(entry.text):,} tokens replaced the older history."
-            return [Moment(upcoming, "compaction", text)]
+            return [TimelineEvent(upcoming, "compaction", text)]
         case Clearing():
             text = f"Cleared from the context. Old results: {len(entry.results)}. Unused schemas: {len(entry.tools)}."
-            return [Moment(upcoming, "clearing", text)]
+            return [TimelineEvent(upcoming, "clearing", text)]
         case Reply() if entry.is_compaction:
-            return [Moment(upcoming - 1, "compaction", "The API replaced the history with a summary.")]
+            return [TimelineEvent(upcoming - 1, "compaction", "The API replaced the history with a summary.")]
         case Preload(is_predicted=False) if entry.found:
             tools = ", ".join(each.tool for each in entry.found)
-            return [Moment(upcoming, "discovery", f"Loaded without a search by the model: {tools}.")]
+            return [TimelineEvent(upcoming, "discovery", f"Loaded without a search by the model: {tools}.")]
         case StepDown():
-            return [Moment(upcoming, "step down", f"Went on without {entry.feature}: {entry.evidence}")]
+            return [TimelineEvent(upcoming, "step down", f"Went on without {entry.feature}: {entry.evidence}")]
     return []
 
 

@@ -10,9 +10,9 @@ from functools import cached_property
 
 from warmloop.conversation.encoding import Json, estimate_tokens
 from warmloop.tools.schema.arguments import InvalidArgumentsError, Problem, describe_problems, find_problems
+from warmloop.tools.schema.coercion import mend
 from warmloop.tools.schema.repair import repair
 from warmloop.tools.schema.root import fit_root, hashed_alias
-from warmloop.tools.schema.slips import mend
 from warmloop.tools.schema.vocabulary import MAX_BYTES, UnusableToolError, bounded_copy
 
 __all__ = ["InvalidArgumentsError", "UnusableToolError", "WireTool", "wire_name"]
@@ -68,7 +68,7 @@ class WireTool:
         return restored
 
     def mend(self, arguments: Json) -> Json:
-        """What the model sent, under the same keys, with the slips put right that have only one reading."""
+        """What the model sent, under the same keys, with the mistakes mended that have only one reading."""
         if not isinstance(arguments, dict) or len(restored := _renamed(arguments, self._originals)) < len(arguments):
             return arguments
         return _renamed(mend(self._schema, restored), dict(zip(restored, arguments, strict=True)))

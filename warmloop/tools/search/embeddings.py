@@ -16,7 +16,7 @@ from warmloop.tools.tool import Tool
 log = get_logger(__name__)
 
 BATCH = 64
-PATIENCE_SECONDS = 10
+BRIEF_WAIT_SECONDS = 10
 
 
 class Embeddings:
@@ -42,10 +42,10 @@ class Embeddings:
             if self._pending and not self._running:
                 worker = threading.Thread(target=self._work, name="warmloop-embeddings", daemon=False)
                 worker.start()
-                self._running, self._worker, self._deadline = True, worker, time.monotonic() + PATIENCE_SECONDS
+                self._running, self._worker, self._deadline = True, worker, time.monotonic() + BRIEF_WAIT_SECONDS
 
     def wait_briefly(self) -> None:
-        """Block while the background work is young, since a short program may make only one search."""
+        """Wait for background work that began a moment ago, since a short program may make only one search."""
         if self._worker:
             self._worker.join(max(self._deadline - time.monotonic(), 0))
 

@@ -10,11 +10,11 @@ from warmloop.tools.search.embeddings import Embeddings
 from warmloop.tools.search.hits import Hit, Ranking
 from warmloop.tools.search.keywords import Keywords, Scores
 from warmloop.tools.search.lexicon import Lexicon
-from warmloop.tools.search.meaning import Meaning
 from warmloop.tools.search.names import Names, is_only_names, without_names
 from warmloop.tools.search.pattern import pattern_scores
 from warmloop.tools.search.plugins import Ranker
 from warmloop.tools.search.query import parse
+from warmloop.tools.search.semantic import SemanticScorer
 from warmloop.tools.tool import Tool
 
 MAX_QUERY_CHARS = 4000
@@ -46,7 +46,7 @@ class Index:
         is_named = np.array([name is not None for name in self._numbers])
         self._in_small_server = (is_named & (np.bincount(self._servers) <= SMALL_SERVER)).take(self._servers)
         self._names = Names(tools)
-        self._meaning = Meaning(tools, self._servers, embeddings) if embeddings else None
+        self._semantic = SemanticScorer(tools, self._servers, embeddings) if embeddings else None
 
     def rank(
         self,
@@ -130,8 +130,8 @@ class Index:
         parsed = parse(query, self._keywords.completions)
         scores = self._keywords.scores(parsed)
         close = np.zeros(len(scores), np.bool_)
-        if self._meaning:
-            scores, close = self._meaning.blend(query, scores)
+        if self._semantic:
+            scores, close = self._semantic.blend(query, scores)
         if need != query:
             parsed = parse(need, self._keywords.completions)
         return (

@@ -9,7 +9,7 @@ from warmloop.conversation.usage import Usage
 from warmloop.policies.delivery import Feature, possible
 from warmloop.runtime.recovery import detection
 from warmloop.runtime.recovery.doctor import assumptions, features
-from warmloop.runtime.recovery.doctor.examiner import Check, Examiner
+from warmloop.runtime.recovery.doctor.checker import Check, Checker
 from warmloop.runtime.run import Run
 from warmloop.runtime.session import open_session
 from warmloop.runtime.settings import Settings
@@ -45,11 +45,11 @@ async def diagnose_endpoint(settings: Settings[Any], timeout: float) -> DoctorRe
         run = Run(
             session=session, conversation=Conversation(), permissions=settings.permissions, spending=Spending(session)
         )
-        examiner = Examiner(run, timeout)
-        await examiner.begin()
+        checker = Checker(run, timeout)
+        await checker.begin()
         await detection.check_deferral(run, wanted)
-        checks = [await examiner.take(check) for check in features.CHECKS]
-        assumed = [await examiner.take(check) for check in assumptions.CHECKS]
+        checks = [await checker.perform(check) for check in features.CHECKS]
+        assumed = [await checker.perform(check) for check in assumptions.CHECKS]
     failed = (check for check in (*checks, *assumed) if check.holds is False and check.name in _LEARNED_LATER)
     lost = {_LEARNED_LATER[check.name]: check.detail for check in failed} | run.lost
     delivery = possible(wanted, lost)

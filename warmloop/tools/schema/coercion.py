@@ -16,7 +16,7 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 def mend(schema: Json, arguments: Json) -> Json:
-    """The arguments with their slips put right. Other faults stay, so that the error is about those."""
+    """The arguments with their unambiguous mistakes mended. Other faults stay, so that the error is about those."""
     with suppress(OverBudgetError, RecursionError), checking(schema) as fits:
         if not is_too_deep(arguments):
             mended: Json = _Mender(schema, fits).mend(schema, arguments)

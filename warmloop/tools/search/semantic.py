@@ -16,13 +16,13 @@ log = get_logger(__name__)
 
 WEIGHT = 0.55
 WEIGHT_IN_OTHER_SCRIPTS = 0.15  # the built-in model reads little but English
-SERVER_PULL = 0.5  # how far a tool's vector moves towards its server's, which says what a terse tool is about
-KEYWORD_DOUBT = 5.0  # added to the best keyword score before dividing by it, so that a poor best counts less
+SERVER_WEIGHT = 0.5  # how far a tool's vector moves towards its server's, which says what a terse tool is about
+KEYWORD_DAMPING = 5.0  # added to the best keyword score before dividing by it, so that a poor best counts less
 UNRELATED = 0.1  # the cosine up to which texts have nothing in common
 CONVINCING = 0.3  # and that from which a match isn't weak
 
 
-class Meaning:
+class SemanticScorer:
     """The vectors of a fixed list of tools. `servers` numbers each tool's server."""
 
     def __init__(self, tools: Sequence[Tool], servers: NDArray[np.intp], embeddings: Embeddings) -> None:
@@ -41,7 +41,7 @@ class Meaning:
         weight = WEIGHT if understood else WEIGHT_IN_OTHER_SCRIPTS
         floor = min(cosines.min(), UNRELATED)
         closeness = (cosines - floor) / max(cosines.max() - floor, UNRELATED)
-        scores = weight * closeness + (1 - weight) * keywords / (keywords.max() + KEYWORD_DOUBT)
+        scores = weight * closeness + (1 - weight) * keywords / (keywords.max() + KEYWORD_DAMPING)
         scores[(keywords == 0) & (cosines <= UNRELATED)] = 0
         return scores, cosines >= CONVINCING if understood else none
 
@@ -62,7 +62,7 @@ class Meaning:
         matrix = np.frombuffer(joined, np.float32).reshape(len(self._tools), -1)
         for server in np.unique(self._servers):
             rows = np.flatnonzero(self._servers == server)
-            matrix[rows] += SERVER_PULL * matrix[rows].mean(axis=0)
+            matrix[rows] += SERVER_WEIGHT * matrix[rows].mean(axis=0)
         matrix /= np.maximum(np.linalg.norm(matrix, axis=1, keepdims=True), 1e-12)
         return matrix
 

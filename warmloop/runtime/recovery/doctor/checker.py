@@ -1,4 +1,4 @@
-"""Asking the doctor's questions. What a response doesn't show is unknown, and never a yes or a no."""
+"""Running the doctor's checks. What a response doesn't show is unknown, and never a yes or a no."""
 
 import uuid
 from collections.abc import Awaitable, Callable
@@ -21,8 +21,8 @@ from warmloop.runtime.request.building import one_off_request
 from warmloop.runtime.request.sending import Response
 from warmloop.runtime.run import Run
 
-Verdict: TypeAlias = tuple[bool | None, str]
-Question: TypeAlias = Callable[["Examiner"], Awaitable[Verdict]]
+CheckResult: TypeAlias = tuple[bool | None, str]
+CheckFunction: TypeAlias = Callable[["Checker"], Awaitable[CheckResult]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class UndecidedError(Exception):
 
 
 @dataclass(eq=False)
-class Examiner:
+class Checker:
     run: Run
     timeout: float
     baseline: Usage = field(default_factory=Usage)
@@ -60,17 +60,17 @@ class Examiner:
             raise ModelError(outcome.message, outcome.status)
         self.baseline = outcome.bill.usage
 
-    async def take(self, question: Question) -> Check:
-        """A check is named after the function that asks it. Its requests share a backend, as a conversation's do."""
+    async def perform(self, check: CheckFunction) -> Check:
+        """A check is named after its function. Its requests share a backend, as a conversation's do."""
         self.run.headers = {AFFINITY_HEADER: uuid.uuid4().hex}
         try:
-            holds, detail = await question(self)
+            holds, detail = await check(self)
         except RejectedError as error:
             holds, detail = False, str(error)
         except UndecidedError as error:
             holds, detail = None, str(error)
-        self.results[question.__name__] = holds
-        return Check(question.__name__, holds, detail)
+        self.results[check.__name__] = holds
+        return Check(check.__name__, holds, detail)
 
     def needs(self, *names: str) -> None:
         if missing := [name for name in names if not self.results[name]]:
