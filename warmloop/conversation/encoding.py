@@ -39,10 +39,13 @@ def from_model(text: str) -> Any:
 
     NaN and infinity are refused: they slip past comparisons, and can't be sent back.
     """
-    return json.loads(text, strict=False, parse_constant=_finite, parse_float=_finite)
+    return _MODEL_DECODER.decode(text)
 
 
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text} is not a finite number")
     return number
+
+
+_MODEL_DECODER = json.JSONDecoder(strict=False, parse_constant=_finite, parse_float=_finite)

@@ -1,6 +1,7 @@
 """Everything that a log can hold. These classes and their fields are the stored format."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 from warmloop.conversation.blocks import THINKING, before_fallback, is_blank, text_of
@@ -130,7 +131,7 @@ class Note:
     """Whether it was a system message in an imported history."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Reply:
     message: Json
     """The API's response, exactly as received."""
@@ -176,7 +177,7 @@ class Reply:
         """A cited answer comes in many blocks, and the spaces between them count."""
         return "" if self.stop_reason == "refusal" else text_of(self.message["content"], "")
 
-    @property
+    @cached_property
     def blocks(self) -> list[Json]:
         """The content to replay: all of it, but for what the API would reject."""
         if self.stop_reason == "refusal":
@@ -207,7 +208,7 @@ class Reply:
     @property
     def is_compaction(self) -> bool:
         """Whether the API put a summary in the place of all that came before."""
-        return any(block and block["type"] == "compaction" and block in self.blocks for block in self.content)
+        return any(block["type"] == "compaction" for block in self.blocks)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
+from functools import cached_property
 from typing import Any, Self, TypeVar, TypeVarTuple
 
 T = TypeVar("T")
@@ -9,16 +10,18 @@ Arguments = TypeVarTuple("Arguments")
 
 
 class Memoizing:
+    @cached_property
+    def _memo(self) -> dict[object, tuple[object, Any]]:
+        return {}
+
     def sibling(self, **changes: object) -> Self:
         """A copy with these changes, which shares all that is kept. Nothing that is kept may depend on them."""
-        vars(self).setdefault("_memo", {})
-        vars(other := copy(self)).update(changes)
+        vars(other := copy(self)).update(changes, _memo=self._memo)
         return other
 
     def once(self, compute: Callable[[Self, *Arguments], T], *arguments: *Arguments, version: object = None) -> T:
         """Return `compute(self, *arguments)`, which is called again only for another `version`."""
-        memo: dict[object, tuple[object, Any]] = vars(self).setdefault("_memo", {})
-        if (kept := memo.get(key := (compute, arguments))) is None or kept[0] != version:
-            kept = memo[key] = version, compute(self, *arguments)
+        if (kept := self._memo.get((compute, arguments))) is None or kept[0] != version:
+            kept = self._memo[compute, arguments] = version, compute(self, *arguments)
         value: T = kept[1]
         return value

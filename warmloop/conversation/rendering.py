@@ -48,7 +48,8 @@ _SUMMARY = "This conversation began earlier. Here is your summary of it so far.\
 def render(state: State) -> "Rendering":
     """Return the state's rendering, brought up to date. Only a rewrite makes it start over."""
     rendering = state.once(Rendering, version=len(state.rewrites))
-    rendering.catch_up(state.context)
+    if len(rendering.sizes) < len(state.context):
+        rendering.catch_up(state.context)
     return rendering
 
 
@@ -81,7 +82,7 @@ class Rendering:
         self._container_calls: set[str] = set()
         self._notes: list[Json] = []
         self._ids: set[str] = set()
-        self._echoes: dict[str, Json] = {}
+        self._result_fields: dict[str, Json] = {}
         """By the id in the log, what a result has to repeat of its call."""
 
     def catch_up(self, context: Sequence[Item]) -> None:
@@ -211,7 +212,7 @@ class Rendering:
         call_id, name = unique(_ILLEGAL.sub("_", call["id"]) or "call", self._ids.__contains__), call["name"]
         self._ids.add(call_id)
         toolset = {"toolset_name": call["toolset_name"]} if call.get("toolset_name") else {}
-        self._echoes[call["id"]] = {"tool_use_id": call_id, **toolset}
+        self._result_fields[call["id"]] = {"tool_use_id": call_id, **toolset}
         if not name or len(name) > _LONGEST_NAME or _ILLEGAL.search(name):
             name = _ILLEGAL.sub("_", name[: _LONGEST_NAME // 2]) or UNNAMED
         return call | {"id": call_id, "name": name}
@@ -261,7 +262,7 @@ class Rendering:
                 *(content or [text_block(f"Already loaded: {', '.join(names)}" if names else "(nothing)")]),
                 *remark,
             ]
-        result: Json = {"type": "tool_result", **self._echoes[answer.call_id], "content": content}
+        result: Json = {"type": "tool_result", **self._result_fields[answer.call_id], "content": content}
         return result | {"is_error": True} if answer.is_error else result
 
     def _showable(self, found: Iterable[Discovery]) -> list[Discovery]:

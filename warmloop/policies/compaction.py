@@ -96,7 +96,7 @@ def share_of_trigger(history: RequestHistory, now: float, *, at_prompt: bool) ->
 
 
 def context_size(state: State) -> int:
-    return render(state).tokens + _uncounted_tokens(state)
+    return render(state).tokens + state.once(_uncounted_tokens, version=(len(state.rewrites), len(state.context)))
 
 
 def _uncounted_tokens(state: State) -> int:

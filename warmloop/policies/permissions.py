@@ -52,7 +52,7 @@ class Permissions:
                 raise ConfigError(f"the deny rule {rule!r} can't match a tool; give one name or pattern to a rule")
 
     def denies(self, tool: Subject) -> bool:
-        if any(_grants(rule, tool) or _resembles(rule, tool) for rule in self.denied):
+        if self.denied and any(_grants(rule, tool) or _resembles(rule, tool) for rule in self.denied):
             return True
         if self.read_only and not tool.read_only:
             return True

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, pairwise, takewhile
+from operator import attrgetter, itemgetter
 
 from warmloop.conversation.context import Round
 from warmloop.conversation.encoding import Json
@@ -19,6 +20,7 @@ _THINKING_MAX_TOKENS = 64_000  # thinking counts against it, and newer models al
 _ROUNDS_COMPARED = 20
 _REPEATS_TO_NOTE = 3
 _FAILURES_TO_STOP = 5
+_signature = itemgetter("name", "input")
 _UNFINISHED = ("pause_turn", "compaction", "model_context_window_exceeded", "max_tokens")
 
 
@@ -98,15 +100,11 @@ def empty_replies(state: State) -> int:
     return sum(1 for _ in takewhile(is_empty, islice(replies, state.replies)))
 
 
-def _signature(call: Json) -> tuple[str, Json]:
-    return call["name"], call["input"]
-
-
 def _rounds(state: State) -> Iterator[list[tuple[tuple[str, Json], Answer]]]:
     """The calls of each round since the last prompt, with their answers, latest first."""
-    for later, earlier in pairwise(reversed(state.context)):
-        if isinstance(later.entry, Prompt):
+    for later, earlier in pairwise(map(attrgetter("entry"), reversed(state.context))):
+        if isinstance(later, Round) and isinstance(earlier, Reply):
+            calls = [_signature(block) for block in earlier.blocks if block["type"] == "tool_use"]
+            yield list(zip(calls, later.answers, strict=False))
+        elif isinstance(later, Prompt):
             return
-        if isinstance(later.entry, Round) and isinstance(earlier.entry, Reply):
-            calls = (block for block in earlier.entry.content if block and block["type"] == "tool_use")
-            yield list(zip(map(_signature, calls), later.entry.answers, strict=False))

@@ -69,9 +69,10 @@ class Spending:
 
     def _charge(self, bill: Bill) -> None:
         """An estimate stands in for a cost that is unknown, so that the limit always fires."""
-        guess = Usage(bill.estimated_tokens, output_tokens=bill.usage.output_tokens or 0)
-        model = self.session.model
-        self._dollars += bill.cost if bill.cost is not None else model.scaled(bill.price_factor).cost(guess) or 0.0
+        if (cost := bill.cost) is None:
+            guess = Usage(bill.estimated_tokens, output_tokens=bill.usage.output_tokens or 0)
+            cost = self.session.model.scaled(bill.price_factor).cost(guess) or 0.0
+        self._dollars += cost
 
     def _outer_runs(self) -> Iterator["Spending"]:
         """A task that a tool started may outlive the run that called it."""

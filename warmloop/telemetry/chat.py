@@ -53,8 +53,9 @@ class ChatSpan:
 
     def _count(self, tokens: Json, bill: Bill) -> None:
         labels, cache = self._labels, bill.cache
+        with_modality = labels | _MODALITY
         for name, count in tokens.items():
-            metrics.tokens[name].add(count, labels | _MODALITY)
+            metrics.tokens[name].add(count, with_modality)
             if histogram := metrics.tokens_per_call.get(name):
                 histogram.record(count, labels)
         if bill.cost is not None:

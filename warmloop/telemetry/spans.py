@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from opentelemetry import context, trace
-from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode
 
 Attributes: TypeAlias = Mapping[str, Any]
 
@@ -18,6 +18,9 @@ _STACK_FRAMES = 12
 def span(name: str, attributes: Attributes | None = None, kind: SpanKind = SpanKind.INTERNAL) -> Iterator[Span]:
     """A child of the current span, and current itself within the block."""
     started = _tracer.start_span(name, kind=kind, attributes=known(attributes or {}))
+    if started is INVALID_SPAN:  # nobody traces
+        yield started
+        return
     token = context.attach(trace.set_span_in_context(started))
     try:
         yield started

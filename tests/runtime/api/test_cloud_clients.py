@@ -224,3 +224,15 @@ async def test_bedrock_gets_an_api_version_that_an_older_model_takes(api, platfo
     with pytest.raises(anthropic.BadRequestError, match="Invalid API version"):
         await client.messages.create(model=model, max_tokens=9, messages=[{"role": "user", "content": "Hi"}])
     api.expect = {"refusals": 1}
+
+
+async def test_a_clients_middleware_sees_the_path_that_the_sdk_would_give_it(api):
+    paths = []
+
+    async def note(request, call_next):
+        paths.append(request.url)
+        return await call_next(request)
+
+    api.script = [Say("Hello")]
+    assert (await Agent(client=api.client(middleware=[note])).run("Hi")).text == "Hello"
+    assert paths == ["/v1/messages"]

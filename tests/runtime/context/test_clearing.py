@@ -82,7 +82,7 @@ async def test_a_warm_cache_is_given_up_once_that_pays_and_sooner_at_a_prompt(ap
     (between, conversation), (within, _) = await requests_until_cleared(0), await requests_until_cleared(30)
     assert len(OLD_AND_NEW) + 2 < between < within
     ledger = read_ledger(conversation)
-    [mark] = (each for each in ledger.moments if each.kind == "clearing")
+    [mark] = (each for each in ledger.timeline if each.kind == "clearing")
     assert ledger.requests[mark.request - 1].bill.cache.cause == "clearing"
     assert was_read(api.requests[between]) > len(SYSTEM) / 2.5
 

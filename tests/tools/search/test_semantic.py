@@ -65,7 +65,7 @@ async def test_an_agent_takes_an_embedder_and_its_first_search_waits_for_the_vec
     embedder, wait_briefly = Subjects(), Embeddings.wait_briefly
     embedder.may_run.clear()
     monkeypatch.setattr(Embeddings, "wait_briefly", lambda self: (embedder.may_run.set(), wait_briefly(self)))
-    monkeypatch.setattr(embeddings, "PATIENCE_SECONDS", 600)
+    monkeypatch.setattr(embeddings, "BRIEF_WAIT_SECONDS", 600)
     api.script = [Search("umbrella"), Call("get_forecast"), Say("Take one")]
     result = await make_agent(tools=tools(), semantic=embedder, delivery="reference").run("Go")
     assert result.text == "Take one"
@@ -74,7 +74,7 @@ async def test_an_agent_takes_an_embedder_and_its_first_search_waits_for_the_vec
 async def test_a_search_goes_on_by_keywords_when_the_vectors_are_long_in_coming(api, make_agent, monkeypatch):
     embedder = Subjects()
     embedder.may_run.clear()
-    monkeypatch.setattr(embeddings, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(embeddings, "BRIEF_WAIT_SECONDS", 0)
     api.script = [Search("rain"), Call("get_forecast"), Say("Take one")]
     await make_agent(tools=tools(), semantic=embedder, delivery="reference").run("Go")
     assert embedder.seen == []

@@ -5,8 +5,9 @@ either leaves that much room, or is only a doubt, which a probe or a token count
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple
 
 from warmloop.conversation.blocks import SERVER_SEARCH, THINKING, is_server_search, text_of
 from warmloop.conversation.encoding import Json, estimate_tokens
@@ -125,8 +126,7 @@ def miscounted(usage: Usage, counted: int, estimate: int) -> str | None:
     return None
 
 
-@dataclass(frozen=True, slots=True)
-class CacheRecord:
+class CacheRecord(NamedTuple):
     """How an endpoint's cache has fared lately, in requests that should have hit it."""
 
     hits: int = 0
@@ -136,7 +136,7 @@ class CacheRecord:
     streak: int = 0
     """Discoveries in a row that missed, while nothing else did."""
     held_meanwhile: bool = False
-    silences: int = 0
+    unreported: int = 0
     """Requests in a row that reported neither a read nor a write."""
 
     @property
@@ -147,23 +147,23 @@ class CacheRecord:
 
     @property
     def is_off(self) -> bool:
-        return self.silences >= 3
+        return self.unreported >= 3
 
     def after(self, step: Step) -> "CacheRecord":
         cache = step.after.cache
         has_expired = step.after.at - step.before.at >= step.before.cache.kept_seconds
         if not cache.expected_tokens or has_expired or cache.cause not in (None, "endpoint_lost", "caching_off"):
             return self
-        record = replace(self, silences=self.silences + 1 if cache.cause == "caching_off" else 0)
+        changed = partial(self._replace, unreported=self.unreported + 1 if cache.cause == "caching_off" else 0)
         # Servers that cache by themselves keep whole pages only.
         is_hit = (cache.read_tokens or 0) >= 0.75 * cache.expected_tokens
         if step.schema_tokens and not is_hit:
-            return replace(record, streak=self.streak + 1)
+            return changed(streak=self.streak + 1)
         if step.schema_tokens:
-            return replace(record, discovery_hits=self.discovery_hits + 1, streak=0, held_meanwhile=False)
+            return changed(discovery_hits=self.discovery_hits + 1, streak=0, held_meanwhile=False)
         if is_hit:
-            return replace(record, hits=self.hits + 1, held_meanwhile=self.streak > 0)
-        return replace(record, misses=self.misses + 1, streak=0, held_meanwhile=False)
+            return changed(hits=self.hits + 1, held_meanwhile=self.streak > 0)
+        return changed(misses=self.misses + 1, streak=0, held_meanwhile=False)
 
 
 def _total(bill: Bill) -> int:

@@ -95,7 +95,10 @@ class Content:
 
     def at(self, index: object) -> Block | None:
         """The latest block under an index."""
-        return next((block for block in reversed(self.blocks) if block.index == index), None)
+        for block in reversed(self.blocks):
+            if block.index == index:
+                return block
+        return None
 
     def size(self) -> int:
         """A number that grows with every block and every piece."""

@@ -32,6 +32,7 @@ Client: TypeAlias = AsyncAnthropic | AsyncAnthropicBedrock | AsyncAnthropicBedro
 AFFINITY_HEADER = "x-litellm-session-id"
 """LiteLLM sends all requests with one value of this to one backend, and so to one cache."""
 
+_MESSAGES = "/v1/messages"
 _MEGABYTE = 1_000_000
 _CLIENT_KEYS = ("api_key", "auth_token", "access_token", "aws_access_key", "aws_secret_key", "aws_session_token")
 
@@ -66,6 +67,9 @@ class Endpoint:
         self._has_own_pool = False
         self._secrets = secrets
         self._rewrites_body = is_bedrock or is_vertex
+        # The SDK would join the two for each request. A platform's client and middleware go by the bare path.
+        is_plain = type(client) is AsyncAnthropic and not client.middleware
+        self._messages_url = str(client._prepare_url(_MESSAGES)) if is_plain else _MESSAGES
 
     def secrets(self) -> list[str]:
         keys = {f"{name} key": getattr(self._client, name, None) for name in _CLIENT_KEYS}
@@ -77,7 +81,7 @@ class Endpoint:
         """Feed a whole response to `reader`, and return its headers."""
         with _unlogged(), as_our_errors(self._secrets):
             events: Events = await self._client.post(
-                "/v1/messages", **self._arguments(body, headers), stream=True, stream_cls=Events
+                self._messages_url, **self._arguments(body, headers), stream=True, stream_cls=Events
             )
             async with events:
                 on_start()

@@ -2,13 +2,14 @@
 
 import json
 import math
-from collections.abc import AsyncIterable, AsyncIterator
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeAlias
 
 import anthropic
 import anyio
 import httpx2
-from anthropic._streaming import ServerSentEvent, async_iter_response_bytes
+from anthropic._streaming import async_iter_response_bytes
+from pydantic_core import from_json
 
 from warmloop.conversation.encoding import Json, from_model
 from warmloop.conversation.errors import ModelError
@@ -16,25 +17,13 @@ from warmloop.policies.retry import Failure
 from warmloop.runtime.api.errors import RequestError, web_page
 from warmloop.runtime.api.stream import StreamReader
 
+Events: TypeAlias = anthropic.AsyncStream[object]
+
 LINGER_SECONDS = 5.0
 """How long to wait after `message_stop` for the body's end, which frees the connection and may bring the usage."""
 
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _ORDINARY = ('{"type":"', '{"type": "')
-
-
-class Events(anthropic.AsyncStream[object]):
-    """A response's events, whether each is named in its `event` line, in its data, or in both.
-
-    With `object`, and no other type, the SDK hands each one over as parsed JSON.
-    """
-
-    async def _iter_events(self) -> AsyncIterator[ServerSentEvent]:
-        async for event in self._decoder.aiter_bytes(async_iter_response_bytes(self.response, self._client)):
-            if event.event not in (None, "message") and event.data.startswith(_ORDINARY):
-                yield event
-            elif event.data.strip() != "[DONE]":  # proxies add it to broken streams too, so it proves nothing
-                yield _named(event)
 
 
 async def read_response(events: Events, reader: StreamReader) -> None:
@@ -65,27 +54,46 @@ async def _read_to_end(events: Events, reader: StreamReader) -> None:
         reader.close()
 
 
-async def _feed(events: AsyncIterable[Any], reader: StreamReader) -> None:
+async def _feed(events: Events, reader: StreamReader) -> None:
+    """Reads from the SDK's decoder, since the stream's own iterator drops events that have no `event` line."""
     has_stopped = False
     with anyio.CancelScope() as scope:
-        async for event in events:
-            reader.feed(event)
+        async for event in events._decoder.aiter_bytes(async_iter_response_bytes(events.response, events._client)):
+            name, text = event.event, event.data
+            is_ordinary = name not in (None, "message", "error") and text.startswith(_ORDINARY)
+            reader.feed(_parse(text) if is_ordinary else _with_type(events, name, text))
             if reader.has_stopped is not has_stopped:
                 has_stopped = reader.has_stopped
                 scope.deadline = anyio.current_time() + LINGER_SECONDS if has_stopped else math.inf
 
 
-def _named(event: ServerSentEvent) -> ServerSentEvent:
-    """An event with its name in both places."""
-    name = None if event.event == "message" else event.event
-    text = event.data.strip() or "{}"
+def _parse(text: str) -> Any:
+    try:
+        return from_json(text)  # several times as fast as `json`
+    except ValueError:
+        return json.loads(text)  # which also takes half of a surrogate pair, as some gateways send
+
+
+def _with_type(events: Events, name: str | None, text: str) -> Json:
+    """An event's data with its type, whether that is in its `event` line, in its data, or in both."""
     if name == "error":
-        return event
-    if not (text.startswith("{") or (name or "").startswith(("message_", "content_block_"))):
-        return ServerSentEvent(event="ping")  # a keep-alive in plain words
-    data = json.loads(text)
-    name = "error" if data.get("error") else data.get("type") or name
-    return ServerSentEvent(event=name, data=json.dumps(data | {"type": name}))
+        raise _error(events, text)
+    text = text.strip() or "{}"
+    is_json = text.startswith("{") or (name or "").startswith(("message_", "content_block_"))
+    if text == "[DONE]" or not is_json:  # proxies add "[DONE]" to broken streams too, so it proves nothing
+        return {"type": "ping"}
+    data: Json = _parse(text)
+    kind = data.get("type") or (None if name == "message" else name)
+    if data.get("error") or kind == "error":
+        raise _error(events, json.dumps(data | {"type": "error"}))
+    return data | {"type": kind}
+
+
+def _error(events: Events, text: str) -> anthropic.APIStatusError:
+    body: object = text
+    with suppress(ValueError, RecursionError):
+        body = _parse(text)
+    return events._client._make_status_error(str(body), body=body, response=events.response)
 
 
 async def _whole_message(response: httpx2.Response) -> Json | None:

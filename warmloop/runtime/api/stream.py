@@ -109,7 +109,7 @@ class StreamReader:
         """Take in fields of the message. Counts are totals, so they are never added; a blank replaces nothing."""
         known = self.message.get("usage") or {}
         counts = {key: value for key, value in (fields.get("usage") or {}).items() if value is not None}
-        if not any(map(counts.get, _INPUT_COUNTS)):  # no request is empty, so these zeros are placeholders
+        if counts and not any(map(counts.get, _INPUT_COUNTS)):  # no request is empty, so these zeros are placeholders
             counts |= {key: known[key] for key in _INPUT_COUNTS if key in known}
         self.message |= {key: value for key, value in fields.items() if value or key not in self.message}
         self.message["usage"] = known | counts

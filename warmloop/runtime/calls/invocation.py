@@ -70,7 +70,8 @@ async def run_tool(run: Run, tool: Tool, call: ToolCall) -> Outcome:
         except Exception as error:
             withheld = failed(call, error, "The call was made, but its result is withheld, as a check on it failed")
             return replace(withheld, may_be_running=outcome.may_be_running)
-    return replace(outcome, content=await with_text_of_long_pdfs(outcome.content, run.settings.max_result_tokens))
+    content = await with_text_of_long_pdfs(outcome.content, run.settings.max_result_tokens)
+    return outcome if content is outcome.content else replace(outcome, content=content)
 
 
 def _drives_a_screen(run: Run, call: ToolCall) -> bool:

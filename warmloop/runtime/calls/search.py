@@ -7,7 +7,7 @@ from warmloop.conversation.encoding import Json, estimate_tokens
 from warmloop.conversation.entries import Answer
 from warmloop.conversation.events import ToolsFound
 from warmloop.policies.progress import with_repetition_noted
-from warmloop.runtime.context.discovery import introductions, is_usable, loaded_name, unseen
+from warmloop.runtime.context.discovery import introductions, is_unseen, is_usable, loaded_name, unseen
 from warmloop.runtime.run import Run
 from warmloop.telemetry import spans
 from warmloop.tools import lookup
@@ -31,7 +31,8 @@ async def _search(run: Run, call_id: str, arguments: Json) -> None:
     # Nothing is awaited from here until the answer is recorded, so searches made together never load a tool twice.
     new = unseen(state, hits)
     found = [new[index] for index in lookup.affordable([estimate_tokens(each.definition) for each in new])]
-    new_ids, found_ids = {each.tool for each in (*new, *unseen(state, runners_up))}, {each.tool for each in found}
+    new_ids = {each.tool for each in new} | {tool.id for tool in runners_up if is_unseen(state, tool)}
+    found_ids = {each.tool for each in found}
     recalled = [tool for tool in hits if tool.id not in new_ids]
     remarks = introductions(catalog, state, hits)
     if recalled:

@@ -45,6 +45,10 @@ def unseen(state: State, tools: Iterable[Tool], *, quotes_count: bool = False) -
     return [each for each in frozen if each.name not in state.loaded or each.name in not_offered]
 
 
+def is_unseen(state: State, tool: Tool) -> bool:
+    return tool.wire_name not in state.known or bool(unseen(state, [tool]))
+
+
 def _is_fixed(state: State, tool: Tool) -> bool:
     """The application's pinned tools change only with the prefix."""
     return not tool.third_party and state.prefix is not None and tool.wire_name in state.prefix.pinned
@@ -53,10 +57,10 @@ def _is_fixed(state: State, tool: Tool) -> bool:
 def _freeze(state: State, tool: Tool) -> Discovery:
     """The API rejects both an edit to a definition and two under one name, so a changed one gets a new name."""
     found = Discovery(tool.id, tool.wire.definition)
-    if state.known.get(found.name, found) != found:
-        name = wire_name(f"{tool.id}_{digest(found.definition)[:6]}")
-        found = Discovery(tool.id, {**found.definition, "name": name})
-    return state.known.get(found.name, found)
+    if (known := state.known.get(tool.wire_name, found)) is found or known == found:
+        return known
+    name = wire_name(f"{tool.id}_{digest(found.definition)[:6]}")
+    return state.known.get(name) or Discovery(tool.id, {**found.definition, "name": name})
 
 
 def loaded_name(state: State, tool: Tool) -> str:

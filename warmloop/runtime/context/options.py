@@ -23,9 +23,11 @@ async def update_options(run: Run, lost: Losses) -> None:
         if output.format:
             await log_loss(run, Feature.STRUCTURED_OUTPUT, lost)
         await _say_once(run, Note(output.instruction))
-    for feature in (*map(Feature.beta, settings.betas), Feature.CACHING, Feature.USAGE):
+    for feature in (*map(Feature.beta, settings.betas), Feature.CACHING, Feature.USAGE) if lost else ():
         await log_loss(run, feature, lost)
-    if (options := Options(await _ttl(run, lost), plain_copy(fields))) != run.state.options:
+    ttl, logged = await _ttl(run, lost), run.state.options
+    is_logged = logged and logged.ttl == ttl and logged.fields == fields
+    if not is_logged and (options := Options(ttl, plain_copy(fields))) != logged:  # the log has lists for tuples
         await run.append(options)
 
 

@@ -6,7 +6,7 @@ from warmloop.conversation.blocks import text_of
 from warmloop.conversation.entries import Preload, Prompt
 from warmloop.conversation.state import State
 from warmloop.policies.preloading import worth_preloading
-from warmloop.runtime.context.discovery import available, introductions, unseen
+from warmloop.runtime.context.discovery import available, introductions, is_unseen, unseen
 from warmloop.runtime.run import Run
 from warmloop.tools import lookup
 from warmloop.tools.profile.profile import with_matches
@@ -20,7 +20,7 @@ async def load_predicted(run: Run) -> None:
     await run.session.connections.settled_for([tool for tool in chances if not catalog.get(tool)])
     chances = await in_thread(partial(with_matches, chances, prompt, catalog), abandon_on_cancel=True)
 
-    tools = [tool for tool in available(run, list(chances)[: lookup.MOST_TOOLS]) if unseen(state, [tool])]
+    tools = [tool for tool in available(run, list(chances)[: lookup.MOST_TOOLS]) if is_unseen(state, tool)]
     tools = [tools[index] for index in worth_preloading([(chances.get(t.id, 0), t.wire.tokens) for t in tools])]
     if tools := [tools[index] for index in lookup.affordable([tool.wire.tokens for tool in tools])]:
         call_id, remark = f"toolu_load_{len(run.conversation.entries)}", "\n".join(introductions(catalog, state, tools))

@@ -5,7 +5,6 @@ from collections import Counter
 from warmloop.conversation.entries import Entry, Interruption, Part, Repair, Reply, SideRequest, Withdrawal
 from warmloop.conversation.events import Retrying
 from warmloop.policies.delivery import LADDER, Feature
-from warmloop.policies.fallback import usage_checks
 from warmloop.policies.fallback.rejections import (
     FeatureSearch,
     evidence,
@@ -130,7 +129,7 @@ class Recovery:
             self._attempt.adopt()
         try:
             reply = await detection.with_checked_usage(run, sent.request, reply)
-            step = usage_checks.step_to(reply, run.conversation, run.session.model)
+            step = detection.step_to(run, reply)
             objection = await detection.objection_to(run, step)
         finally:
             run.record(SideRequest("discarded", reply.bill) if objection else reply)

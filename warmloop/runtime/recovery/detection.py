@@ -29,7 +29,7 @@ async def check_deferral(run: Run, wanted: Delivery) -> None:
     session, prefix = run.session, run.state.prefix
     if not defers(possible(wanted, run.lost)):
         return
-    if not (_is_too_old(session.model) or session.endpoint.is_anthropic):
+    if not (session.endpoint.is_anthropic or _is_too_old(session.model)):
         finding = session.knowledge.deferral.get(run.settings.clock()) or await _probe_deferral(run, is_first=True)
         # Lack of proof is no reason to rewrite a conversation, or to fail one that may not step down.
         if finding.unproven and may_step_down(run.settings) and not (prefix and defers(prefix.delivery)):
@@ -70,9 +70,15 @@ async def with_checked_usage(run: Run, request: Request, reply: Reply) -> Reply:
     )
 
 
+def step_to(run: Run, reply: Reply) -> Step | None:
+    """The step from the last reply to this one, where there is anything to learn from it."""
+    is_trusted = run.session.endpoint.is_anthropic
+    return None if is_trusted else usage_checks.step_to(reply, run.conversation, run.session.model)
+
+
 async def objection_to(run: Run, step: Step | None) -> str | None:
     """Why a reply must not stand, if the model wrote it without seeing the tools that it had found."""
-    if not (step and _defers(run.state) and (doubt := usage_checks.blanked(step))) or run.session.endpoint.is_anthropic:
+    if not (step and _defers(run.state) and (doubt := usage_checks.blanked(step))):
         return None
     await _recheck_deferral(run)
     # The probe may have gone to another backend, or been padded by a gateway's own prompt.
@@ -98,10 +104,10 @@ async def learn(run: Run, reply: Reply, step: Step | None, catalog: ServerCatalo
     if options and options.ttl == "1h" and usage_checks.dropped_ttl(reply):
         knowledge.lose(Feature.ONE_HOUR_TTL, "entries marked for an hour were written for five minutes", now)
     if step:
-        _watch_cache(knowledge, now, step if _defers(run.state) else replace(step, schema_tokens=0))
+        _record_cache_outcome(knowledge, now, step if _defers(run.state) else replace(step, schema_tokens=0))
 
 
-def _watch_cache(knowledge: Knowledge, now: float, step: Step) -> None:
+def _record_cache_outcome(knowledge: Knowledge, now: float, step: Step) -> None:
     record = (knowledge.cache.get(now) or CacheRecord()).after(step)
     if record.breaks_at_discoveries:
         knowledge.lose(Feature.DEFERRAL, "the cache holds between discoveries, and is lost at each of them", now)

@@ -4,7 +4,7 @@ from dataclasses import astuple, replace
 from functools import partial
 
 from warmloop.conversation.encoding import Json, estimate_tokens
-from warmloop.conversation.usage import UNKNOWN_USAGE, Bill, CacheDiagnosis, Total
+from warmloop.conversation.usage import UNKNOWN_USAGE, Bill, CacheDiagnosis
 from warmloop.policies.cache.diagnosis import Observation, Purpose, diagnose
 from warmloop.policies.cache.first_requests import FirstRequest, reclassify
 from warmloop.policies.cache.ttl import request_history
@@ -30,7 +30,7 @@ def bill_for(
         if message.get("content") and counts.get("output_tokens") == 0:
             counts = counts | {"output_tokens": None}  # a gateway didn't count what it plainly sent
         priced = priced_passes(message, counts, factor, partial(_model_of_pass, run))
-        total = Total.of(priced)
+        total = sum(priced[1:], priced[0])
         usage, cost, passes = total.usage, total.cost, [each.usage for each in priced]
         seen = Observation(purpose, at, state.ttl, model, estimated_tokens, message, passes, usage)
         cache = diagnose(run.conversation, seen)

@@ -17,10 +17,7 @@ from warmloop.policies.progress import within_window
 from warmloop.runtime.api.endpoint import AFFINITY_HEADER
 from warmloop.runtime.run import Run
 from warmloop.runtime.settings import Settings
-from warmloop.telemetry.logs import get_logger
 from warmloop.tools import connector
-
-log = get_logger(__name__)
 
 _FIELDS_OF_A_TURN = frozenset(
     (

@@ -42,7 +42,7 @@ def find_problems(schema: Json, arguments: Json) -> list[Problem]:
         return [((), f"they are nested more than {MAX_DEPTH} levels deep")]
     try:
         with checking(schema):
-            errors = _first(_Validator(schema).iter_errors(arguments))
+            errors = _first(_validator.descend(arguments, schema))
     except RecursionError:
         return [((), "they lead too deep into the schema to be checked")]
     except OverBudgetError:
@@ -58,7 +58,7 @@ def checking(root: Json) -> Iterator[Callable[[Schema, object], bool]]:
     def fits(schema: Schema, value: object) -> bool:
         check.spend(1)
         check.verdicts.clear()  # they go by ids, which a value that is gone may have passed on
-        return next(_Validator(schema).iter_errors(value), None) is None
+        return next(_validator.descend(value, schema), None) is None
 
     token = _check.set(check)
     try:
@@ -263,4 +263,5 @@ _KEYWORDS: dict[str, Any] = {
     "uniqueItems": _unique_items,
 }
 del _KEYWORDS["unevaluatedItems"]  # jsonschema's follows references without a bound
-_Validator = validators.create({}, {name: _metered(keyword) for name, keyword in _KEYWORDS.items()})
+# One validator descends into every schema, since to make one takes longer than most checks do.
+_validator: Any = validators.create({}, {name: _metered(keyword) for name, keyword in _KEYWORDS.items()})(True)

@@ -83,12 +83,12 @@ class _NameShares:
         self._shares = (rarity / np.bincount(self._rows, rarity)[self._rows]).astype(np.float32)
 
     def covered(self, weights: Mapping[str, float]) -> Scores:
-        """Return the share of each tool's name that these terms make up."""
+        """Return the share of each tool's name that these terms of the index make up."""
         covered = np.zeros(self._size, np.float32)
         for term, weight in weights.items():
-            number = self._numbers.get(term, 0)  # the padding is in no name
+            number = self._numbers[term]
             if (start := self._starts[number]) < (end := self._starts[number + 1]):
-                np.add.at(covered, self._rows[start:end], weight * self._shares[start:end])
+                covered[self._rows[start:end]] += weight * self._shares[start:end]
         return covered
 
 
@@ -112,9 +112,11 @@ class Keywords:
 
     def scores(self, query: Query) -> Scores:
         """Score every tool."""
-        scores = self._tools.scores(query.weights)
-        scores *= 1 + NAME_BONUS * self._names.covered(query.weights)
-        scores += (ABOUT_WEIGHT * self._about.scores(query.weights)).take(self._servers)
+        known = {term: weight for term, weight in query.weights.items() if term in self._tools.numbers}
+        scores = self._tools.scores(known)
+        scores *= 1 + NAME_BONUS * self._names.covered(known)
+        if not self._about.numbers.keys().isdisjoint(query.weights):
+            scores += (ABOUT_WEIGHT * self._about.scores(query.weights)).take(self._servers)
         if best := scores.max():
             scores *= 1 + SERVER_BONUS * self.best_of_server(scores) / best
         return scores
@@ -143,11 +145,13 @@ class Keywords:
         """
         name, server, description, arguments = map(self._spelled, self._documents[row])
         title = {*name, *server}
+        if not title.isdisjoint(query.topics):
+            return True
         prose = {*description, *self._about_terms[self._servers[row]]}
         text = title.union(prose, arguments)
         evidence = 0.0
         for term, related in query.topics.items():
-            if term in title or (term in prose and self._rare(term)):
+            if term in prose and self._rare(term):
                 evidence += 1
             elif term in text or not title.isdisjoint(related):
                 evidence += 0.5

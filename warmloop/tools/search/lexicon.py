@@ -50,7 +50,7 @@ class Lexicon:
             # Numbers are never reused, so start again once most of the tools that they were given for are gone.
             if self._tools_read > 2 * max(len(self._documents), len(tools)):
                 self._forget()
-            tokeniser = Tokeniser(lambda terms: pack([self._numbers[term] for term in terms]), REMEMBERED_BYTES)
+            tokeniser = Tokeniser(lambda terms: pack(map(self._numbers.__getitem__, terms)), REMEMBERED_BYTES)
             return [self._documents.get(tool) or self._add(tool, tokeniser) for tool in tools], dict(self._numbers)
 
     def _add(self, tool: Tool, tokeniser: Tokeniser[bytes]) -> Document:

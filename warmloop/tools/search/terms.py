@@ -1,9 +1,10 @@
 """Queries and tools become terms by the same function, whatever their script or naming style."""
 
 import re
+import threading
 import unicodedata
 from collections.abc import Callable, Iterator
-from itertools import chain
+from itertools import chain, filterfalse
 from operator import add
 from typing import TypeVar
 
@@ -74,11 +75,18 @@ def _unicode_terms(text: str) -> list[str]:
     return found
 
 
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.stemmer = Stemmer("english", 0)
+
+
+_per_thread = _PerThread()
+
+
 def _stems(word: str) -> list[str]:
     parts = [word.casefold()]
     # The whole word stays, so that "GitHub" meets both "github" and "git hub".
-    if word.isascii() and len(humps := HUMP.findall(word)) > 1:
+    if word.isascii() and not (word.islower() and word.isalpha()) and len(humps := HUMP.findall(word)) > 1:
         parts += map(str.lower, humps)
-    # A stemmer can't be shared between threads, and costs little to make.
-    stems: list[str] = Stemmer("english", 0).stemWords([part for part in parts if part not in STOP_WORDS])
+    stems: list[str] = _per_thread.stemmer.stemWords(filterfalse(STOP_WORDS.__contains__, parts))
     return stems
