@@ -1,6 +1,6 @@
 """What durability costs: latency, conversations in flight, throughput and memory. The model is emulated.
 
-    python benchmarks/worker.py [--postgres] [--runs 10000]
+    python benchmarks/worker.py [--postgres] [--mounted] [--runs 10000 | --long | --against CHECKOUT]
 
 The worker is a real `warmloop serve`. It shares the machine with its database, the emulator and the clients.
 """
@@ -15,46 +15,23 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
 import anyio
 import psutil
+from worker_app import IN_FLIGHT
 
-from warmloop import Agent, tool
 from warmloop.testing import Emulator, Say, Turn, Use
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "tests" / "worker"))
 from worker_kit import TOKEN, Client, Postgres, Process  # noqa: E402
 
-STEPS, ROUNDS, IN_FLIGHT, CLIENTS = 20, 15, 500, 20
-everyone = asyncio.Barrier(IN_FLIGHT)
-
-
-@tool
-async def fetch() -> str:
-    """Fetch a record of 2 kB."""
-    return "word " * 400
-
-
-@tool
-async def meet() -> str:
-    """End only when all the conversations are here at once."""
-    await everyone.wait()
-    return "Met."
-
-
-agent = Agent(tools=[fetch, meet])
-
-
-async def run_in_memory() -> None:
-    """The baseline: the same agent in a process of its own, with no store. It does a run for each line it gets."""
-    async with agent:
-        for prompt in sys.stdin:
-            print((await agent.run(prompt.strip())).status, flush=True)
+APP = HERE / "worker_app.py"
+STEPS, ROUNDS, CLIENTS, PAIRS = 20, 15, 20, 3
 
 
 class Model:
@@ -84,7 +61,7 @@ async def complete(client: Client, conversation: str, prompt: str) -> None:
 
 
 async def measure_steps(client: Client, model: Model, environment: dict[str, str]) -> None:
-    command = [sys.executable, __file__, "--baseline"]
+    command = [sys.executable, APP, "--in-memory"]
     async with await anyio.open_process(command, env=environment, stderr=subprocess.DEVNULL) as baseline:
         assert baseline.stdin
         assert baseline.stdout
@@ -147,36 +124,100 @@ async def measure_load(url: str, processes: dict[str, psutil.Process], runs: int
     report("worker's MiB after each tenth", " ".join(map(str, sizes)))
 
 
-async def main(on_postgres: bool, runs: int) -> None:
+async def measure_beside(workers: dict[str, Process], api: Emulator) -> None:
+    """In alternating batches, so that both meet the same machine. The first warms them up."""
+    batches, size, seconds = 6, 200, dict.fromkeys(workers, 0.0)
+    for batch in range(batches + 1):
+        for name, worker in workers.items():
+            names = iter([f"beside{batch}-{n}" for n in range(size)])
+
+            async def work(client: Client, _: int, names: Iterator[str] = names) -> None:
+                for conversation in names:
+                    await complete(client, conversation, "fetch 1")
+
+            before = cpu_seconds(process := psutil.Process(worker.process.pid))
+            await with_clients(worker.url, CLIENTS, work)
+            seconds[name] += cpu_seconds(process) - before if batch else 0
+            api.requests.clear()
+    ours, theirs = (1000 * each / (batches * size) for each in seconds.values())
+    report("CPU for a run, beside the other's", f"{ours:.1f} ms, against {theirs:.1f}: {ours / theirs:.2f} times")
+
+
+async def measure_long_conversations(worker: Process, api: Emulator) -> None:
+    """The 40 runs round a conversation's 400th against those round another's 40th, in turn."""
+    process, seconds = psutil.Process(worker.process.pid), {40: 0.0, 400: 0.0}
+
+    async def converse(conversation: str, runs: int) -> float:
+        before = cpu_seconds(process)
+        for _ in range(runs):
+            await complete(worker.client, conversation, "fetch 1")
+            api.requests.clear()
+        return cpu_seconds(process) - before
+
+    for pair in range(PAIRS):
+        for nth in seconds:
+            await converse(f"long{pair}-{nth}", nth - 20)
+        for nth in (40, 400, 400, 40):
+            seconds[nth] += await converse(f"long{pair}-{nth}", 20)
+    early, late = (1000 * each / (40 * PAIRS) for each in seconds.values())
+    report("CPU for the 400th run, and the 40th", f"{late:.1f} ms, against {early:.1f}: {late / early:.2f} times")
+
+
+async def main(options: argparse.Namespace) -> None:
     with ExitStack() as stack:
-        folder, processes = stack.enter_context(tempfile.TemporaryDirectory()), {}
-        database = f"sqlite:///{folder}/warmloop.db"
-        if on_postgres:
+        folder, processes, postgres = stack.enter_context(tempfile.TemporaryDirectory()), {}, None
+        if options.postgres:
             postgres = Postgres()
             stack.callback(shutil.rmtree, postgres.folder)
             postgres.start()
             stack.callback(postgres.crash)
-            database = postgres.new_database()
             processes["database"] = psutil.Process(postgres.pid)
         api = stack.enter_context(Emulator(model := Model()))
-        environment = {"PYTHONPATH": str(HERE), "WARMLOOP_TOKEN": TOKEN, "WARMLOOP_DATABASE_URL": database}
-        environment |= {"ANTHROPIC_BASE_URL": api.url, "ANTHROPIC_API_KEY": "emulator"}
-        worker = Process(["worker:agent", "--concurrency", str(IN_FLIGHT)], folder, environment)
-        stack.callback(worker.process.kill)
-        await worker.ready()
-        processes["worker"] = psutil.Process(worker.process.pid)
+        environment = {"WARMLOOP_TOKEN": TOKEN, "ANTHROPIC_BASE_URL": api.url, "ANTHROPIC_API_KEY": "emulator"}
 
-        await measure_steps(worker.client, model, environment)
-        await measure_first_events(worker.client)
-        await measure_load(worker.url, processes, runs, api)
-        seconds = await with_clients(worker.url, IN_FLIGHT, lambda client, n: complete(client, f"all{n}", "meet 1"))
-        report(f"{IN_FLIGHT} in flight at once", f"all done in {seconds:.1f} s, {megabytes(processes['worker'])} MiB")
+        async def start(name: str, checkout: Path) -> Process:
+            database = postgres.new_database() if postgres else f"sqlite:///{folder}/{name}.db"
+            path = os.pathsep.join(filter(None, [str(checkout), str(HERE), os.environ.get("PYTHONPATH")]))
+            variables = environment | {"PYTHONPATH": path, "WARMLOOP_DATABASE_URL": database}
+            if options.mounted:
+                worker = Process([APP], folder, variables, command=[sys.executable])
+            else:
+                worker = Process(["worker_app:agent", "--concurrency", str(IN_FLIGHT)], folder, variables)
+            stack.callback(worker.process.kill)
+            await worker.ready()
+            return worker
+
+        worker = await start("ours", HERE.parent)
+        processes["worker"] = psutil.Process(worker.process.pid)
+        if options.against:
+            await measure_beside({"ours": worker, "theirs": await start("theirs", options.against)}, api)
+        elif options.long:
+            await measure_long_conversations(worker, api)
+        else:
+            await measure_steps(worker.client, model, environment)
+            await measure_first_events(worker.client)
+            await measure_load(worker.url, processes, options.runs, api)
+            took = await with_clients(worker.url, IN_FLIGHT, lambda client, n: complete(client, f"all{n}", "meet 1"))
+            report(f"{IN_FLIGHT} in flight at once", f"all done in {took:.1f} s, {megabytes(processes['worker'])} MiB")
+
+
+def checkout_at(text: str) -> Path:
+    if not ((folder := Path(text).resolve()) / "warmloop" / "worker").is_dir():
+        raise argparse.ArgumentTypeError(f"{folder} is not a checkout of warmloop")
+    return folder
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--postgres", action="store_true", help="start a Postgres server and use it, not SQLite")
-    parser.add_argument("--runs", type=int, default=10_000)
-    parser.add_argument("--baseline", action="store_true", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    asyncio.run(run_in_memory() if options.baseline else main(options.postgres, options.runs))
+    parser.add_argument("--mounted", action="store_true", help="mount the worker in a Starlette application")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--runs", type=int, default=10_000)
+    which.add_argument("--long", action="store_true", help="compare a conversation's 400th run with its 40th")
+    which.add_argument(
+        "--against",
+        type=checkout_at,
+        metavar="CHECKOUT",
+        help="compare the CPU for a run with another checkout's, whose dependencies must be installed too",
+    )
+    asyncio.run(main(parser.parse_args()))

@@ -75,7 +75,7 @@ async def test_a_frozen_workers_transaction_is_ended_behind_a_pooler_too(postgre
     ("mode", "size", "cause"), [("statement", 4, "statement pooling"), ("transaction", 1, "allow three connections")]
 )
 async def test_a_pooler_that_cannot_serve_is_refused(mode, size, cause, served, postgres, database, monkeypatch):
-    monkeypatch.setattr(databases, "_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(databases, "_TIMEOUT_SECONDS", 1)
     with postgres.behind_pgbouncer(database, mode, size) as url, pytest.raises(WarmloopError, match=cause):
         async with served(database=url):
             pass

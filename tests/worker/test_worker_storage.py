@@ -17,9 +17,10 @@ from warmloop.conversation.entries import SideRequest
 from warmloop.conversation.log import VERSION as FORMAT_VERSION
 from warmloop.testing import Fail, Say
 from warmloop.worker import journal, schema, stored_conversations
-from warmloop.worker.database import Database, UnavailableError
+from warmloop.worker.database import Database
 from warmloop.worker.migration import migrate
 from warmloop.worker.runs import Runs
+from warmloop.worker.transactions import UnavailableError
 
 SAMPLES = Path(__file__).with_name("samples")
 sqlite_only = pytest.mark.parametrize("database", ["sqlite"], indirect=True)

@@ -23,6 +23,7 @@ from warmloop.worker.database import Database
 
 TOKEN = "a-token-for-tests"
 PATIENCE = 60
+SERVE = (Path(sys.executable).with_name("warmloop"), "serve", "--port", "0")
 
 
 def model(turn):
@@ -121,10 +122,10 @@ class Client(httpx2.AsyncClient):
 class Process:
     """`warmloop serve`, with its log in a file."""
 
-    def __init__(self, arguments, folder, environment):
+    def __init__(self, arguments, folder, environment, command=SERVE):
         handle, name = tempfile.mkstemp(".log", dir=folder)
         self.log_file = Path(name)
-        command = [Path(sys.executable).with_name("warmloop"), "serve", "--port", "0", *arguments]
+        command = [*command, *arguments]
         self.process = subprocess.Popen(command, cwd=folder, env=environment, stdout=handle, stderr=handle)
         self.pid = str(self.process.pid)
         os.close(handle)

@@ -103,6 +103,6 @@ class _Thread:
 
     async def follow(self) -> RunEvents:
         async with aclosing(self._watch.pages(*self._followed)) as pages:
-            async for rows in pages:
-                for event in [(row.name, json.loads(data)) for row, data in rows] or [("keep_alive", {})]:
+            async for page in pages:
+                for event in [(name, json.loads(data)) for _, name, data in page] or [("keep_alive", {})]:
                     yield event

@@ -26,8 +26,10 @@ from warmloop.tools.threads import in_thread
 from warmloop.worker import conversations, detail, ledger, limits, origins, shapes
 from warmloop.worker.access import OPERATOR, Principal, RefusalError
 from warmloop.worker.approvals import Approvers
-from warmloop.worker.database import Database, UnavailableError
+from warmloop.worker.database import Database
+from warmloop.worker.recent import RecentLogs
 from warmloop.worker.runs import Runs, Submission, delete_conversation
+from warmloop.worker.transactions import UnavailableError
 from warmloop.worker.upkeep import GAUGES
 from warmloop.worker.watch import Watch
 
@@ -41,6 +43,7 @@ class Backend:
     runs: Runs
     approvers: Approvers
     watch: Watch
+    recent: RecentLogs
     max_body_bytes: int
     agent: Agent[Any]
     is_draining: bool = False
@@ -273,6 +276,7 @@ async def fork_conversation(
 async def remove_conversation(name: Name, backend: Running, caller: Caller) -> None:
     """Delete a conversation with its runs and their events. A run under way is stopped."""
     log_id = await backend.database.write(delete_conversation, caller, name)
+    backend.recent.take(log_id)
     with suppress(UnavailableError):  # pruning gets them later
         await backend.runs.engine.forget(await backend.runs.engine.jobs_of(log_id))
         await backend.database.call(backend.database.erase_deleted)

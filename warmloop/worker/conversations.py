@@ -1,7 +1,7 @@
 """Reading conversations, runs and events. What belongs to another principal is not found."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -12,22 +12,34 @@ from warmloop.conversation.log import Conversation
 from warmloop.worker import schema
 from warmloop.worker.access import Principal, RefusalError
 from warmloop.worker.database import Database
-from warmloop.worker.pages import Page, PagedQuery
+from warmloop.worker.pages import PagedQuery
 from warmloop.worker.schema import Now, Row, conversations, entries, events, runs
-from warmloop.worker.shapes import ConversationPage, ConversationSummary, Run
+from warmloop.worker.shapes import ConversationPage, ConversationSummary, NumberedEvent, Run
+from warmloop.worker.statements import Statement
 
 RUN = sa.select(*(column for column in runs.c if column is not runs.c.input), conversations.c.name).join(
     conversations, conversations.c.id == runs.c.conversation
 )
 _OWNED = conversations.c.owner == sa.bindparam("owner")
 CONVERSATION_BY_NAME = sa.select(conversations).where(_OWNED, conversations.c.name == sa.bindparam("name"))
-_RUN_BY_ID = RUN.where(_OWNED, runs.c.id == sa.bindparam("run"))
-_STATUS = sa.select(*runs.c["status", "last_event"]).where(runs.c.id == sa.bindparam("run"))
-_HEAD = sa.select(conversations.c.head).where(conversations.c.id == sa.bindparam("id"))
-_ENTRIES = sa.select(entries.c.entry).where(entries.c.conversation == sa.bindparam("id")).order_by(entries.c.position)
+_RUN_BY_ID = Statement(RUN.where(_OWNED, runs.c.id == sa.bindparam("run")))
+_STATUS = Statement(sa.select(*runs.c["status", "last_event"]).where(runs.c.id == sa.bindparam("run")))
+_HEAD = Statement(sa.select(conversations.c.head).where(conversations.c.id == sa.bindparam("id")))
+_ENTRIES = Statement(
+    sa.select(entries.c.entry)
+    .where(entries.c.conversation == sa.bindparam("id"), entries.c.position >= sa.bindparam("start"))
+    .order_by(entries.c.position)
+)
 _EVENTS = PagedQuery(
     sa.select(events.c.name).where(events.c.run == sa.bindparam("run")), events.c.number, events.c.data
 )
+
+
+class EventPage(NamedTuple):
+    events: list[NumberedEvent]
+    is_last: bool
+    """Whether a stream ends with it."""
+    is_full: bool = False
 
 
 class Backlog(NamedTuple):
@@ -52,10 +64,10 @@ def stored_conversations(url: str) -> Iterator[Conversation]:
                 yield Conversation.from_json(*stored)
 
 
-def stored_log(connection: sa.Connection, log_id: str) -> tuple[str, Sequence[str]] | None:
+def stored_log(connection: sa.Connection, log_id: str, start: int = 0) -> tuple[str, list[str]] | None:
     """A log as the arguments of `Conversation.from_json`. Parsing is too slow to do within a transaction."""
-    lines = connection.scalars(_ENTRIES, {"id": log_id}).all()
-    head = connection.scalar(_HEAD, {"id": log_id})
+    lines = _ENTRIES.scalars(connection, {"id": log_id, "start": start})
+    head = _HEAD.scalar(connection, {"id": log_id})
     return None if head is None else (head, lines)
 
 
@@ -74,11 +86,11 @@ def find(connection: sa.Connection, principal: Principal, name: str) -> Row:
 
 
 def exists(connection: sa.Connection, log_id: str) -> bool:
-    return connection.scalar(_HEAD, {"id": log_id}) is not None
+    return _HEAD.scalar(connection, {"id": log_id}) is not None
 
 
 def find_run(connection: sa.Connection, principal: Principal, run_id: str) -> Row:
-    if run := connection.execute(_RUN_BY_ID, {"owner": principal.owner, "run": run_id}).first():
+    if run := _RUN_BY_ID.first(connection, {"owner": principal.owner, "run": run_id}):
         return run
     raise RefusalError(404, "there is no such run")
 
@@ -88,15 +100,16 @@ def describe(run: Mapping[str, Any]) -> Run:
     return Run.model_validate({**json.loads(run["ending"]), **run, **shown})
 
 
-def events_after(connection: sa.Connection, run_id: str, after: int) -> tuple[Page, bool]:
-    """The next events, and whether a stream ends with them."""
-    found = _EVENTS.page(connection, {"run": run_id}, after)
-    if not found.rows:
-        return found, connection.scalar(_STATUS, {"run": run_id}) is None
-    last, _ = found.rows[-1]
-    if last.name == "run_paused":
-        return found, connection.execute(_STATUS, {"run": run_id}).first() == ("approval_required", last.key)
-    return found, last.name == "run_finished"
+def events_after(connection: sa.Connection, run_id: str, after: int) -> EventPage:
+    page = _EVENTS.page(connection, {"run": run_id}, after)
+    if not (found := [NumberedEvent(row.key, row.name, data) for row, data in page.rows]):
+        return EventPage([], is_last=_STATUS.first(connection, {"run": run_id}) is None)
+    last = found[-1]
+    is_paused = last.name == "run_paused" and _STATUS.first(connection, {"run": run_id}) == (
+        "approval_required",
+        last.number,
+    )
+    return EventPage(found, is_paused or last.name == "run_finished", page.is_full)
 
 
 def backlog(connection: sa.Connection) -> Backlog:

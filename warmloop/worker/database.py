@@ -1,8 +1,9 @@
 """Transactions on SQLite or Postgres, run off the event loop. None keeps its caller waiting for long."""
 
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -11,20 +12,20 @@ import anyio.to_thread
 import psycopg
 import sqlalchemy as sa
 
-from warmloop.conversation.errors import ConfigError, WarmloopError
+from warmloop.conversation.errors import ConfigError
 from warmloop.worker import postgres
+from warmloop.worker.statements import Statement
+from warmloop.worker.transactions import TransactionQueue, UnavailableError, Work
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 DEFAULT_URL = "sqlite:///warmloop.db"
-_CONNECTIONS = 8
-_PATIENCE_SECONDS = 10
+_CONNECTIONS = 6
+_TIMEOUT_SECONDS = 10
 _ERASE_SECONDS = 0.5
-
-
-class UnavailableError(WarmloopError):
-    """The database can't be used just now. A write that raises this may still have been made."""
+_WRITES_PER_COMMIT = 32
+_BEGIN_WRITING = Statement(sa.text("BEGIN IMMEDIATE"))
 
 
 class Database:
@@ -36,15 +37,18 @@ class Database:
         self.pool = sa.create_engine(
             self.url,
             creator=self.connect,
-            pool_size=_CONNECTIONS + 2,
+            pool_size=_CONNECTIONS + 4,
             max_overflow=0,
-            pool_timeout=_PATIENCE_SECONDS,
+            pool_timeout=_TIMEOUT_SECONDS,
             hide_parameters=True,  # or errors would quote prompts
         )
-        self._readers = anyio.CapacityLimiter(_CONNECTIONS)
-        # SQLite has one writer at a time, and those that meet its lock sleep instead of queueing.
-        self._writers = anyio.CapacityLimiter(1) if self.file else self._readers
-        self._fast_lane = anyio.CapacityLimiter(1)
+        self._callers = anyio.CapacityLimiter(2)
+        self._readers = TransactionQueue(_CONNECTIONS, self._transact)
+        write = partial(self._transact, writes=True)
+        self._heartbeats = TransactionQueue(1, write)
+        # SQLite has one writer at a time, and those that meet its lock sleep instead of queueing. Its commits are dear,
+        # so writes that wait share one. On Postgres that would make a run wait for the locks of others.
+        self._writers = TransactionQueue(1, write, _WRITES_PER_COMMIT) if self.file else self._readers
 
     def connect(self) -> Any:
         """A connection of the driver's, for our pool or the engine's."""
@@ -80,13 +84,15 @@ class Database:
                 connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def close(self) -> None:
+        for queue in {self._readers, self._heartbeats, self._writers}:
+            queue.close()
         self.pool.dispose()
 
     @contextmanager
     def transaction(self, *, writes: bool = False) -> Iterator[sa.Connection]:
         with self.reaching(), self.pool.begin() as connection:
             if writes and self.file:
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
+                _BEGIN_WRITING.run(connection, {})
             yield connection
 
     @contextmanager
@@ -108,27 +114,25 @@ class Database:
         await self.read(lambda connection: connection.exec_driver_sql("SELECT 1").scalar())
 
     async def read(self, query: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._run(lambda connection: query(connection, *args, **kwargs), self._readers, writes=False)
+        return await self._readers.run(lambda connection: query(connection, *args, **kwargs), _TIMEOUT_SECONDS)
 
     async def write(self, change: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._run(lambda connection: change(connection, *args, **kwargs), self._writers, writes=True)
+        """A change must affect only the database: it may be rolled back and made again."""
+        return await self._writers.run(lambda connection: change(connection, *args, **kwargs), _TIMEOUT_SECONDS)
 
     async def write_first(self, change: Callable[[sa.Connection], T]) -> T:
         """Write without queueing behind this worker's other transactions."""
-        return await self._run(change, self._fast_lane, writes=True)
+        return await self._heartbeats.run(change, _TIMEOUT_SECONDS)
 
-    async def _run(self, work: Callable[[sa.Connection], T], limiter: anyio.CapacityLimiter, *, writes: bool) -> T:
-        def transact() -> T:
-            with self.transaction(writes=writes) as connection:
-                return work(connection)
-
-        return await self.call(transact, limiter)
-
-    async def call(self, function: Callable[[], T], limiter: anyio.CapacityLimiter | None = None) -> T:
+    async def call(self, function: Callable[[], T]) -> T:
         """Run a function that makes its own transactions."""
-        with anyio.move_on_after(_PATIENCE_SECONDS), self.reaching():
-            return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter or self._readers)
-        raise UnavailableError(f"the database gave no answer in {_PATIENCE_SECONDS} seconds")
+        with anyio.move_on_after(_TIMEOUT_SECONDS), self.reaching():
+            return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=self._callers)
+        raise UnavailableError.after(_TIMEOUT_SECONDS)
+
+    def _transact(self, works: Sequence[Work], *, writes: bool = False) -> list[Any]:
+        with self.transaction(writes=writes) as connection:
+            return [work(connection) for work in works]
 
 
 def _parse(text: str) -> sa.URL:
@@ -149,7 +153,7 @@ def _parse(text: str) -> sa.URL:
 
 def _connect_sqlite(file: Path) -> sqlite3.Connection:
     # Each length of an IN list is a statement of its own, so the default cache would go on filling for hours.
-    connection = sqlite3.connect(file, timeout=_PATIENCE_SECONDS, check_same_thread=False, cached_statements=24)
+    connection = sqlite3.connect(file, timeout=_TIMEOUT_SECONDS, check_same_thread=False, cached_statements=48)
     # A connection drops its cached pages whenever another writes, so 256 KiB of them serve as well as the default 2 MB.
     connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON; PRAGMA cache_size = -256")
     return connection

@@ -22,11 +22,13 @@ from dbos import error as dbos_errors
 from warmloop.conversation.errors import ConfigError
 from warmloop.tools.threads import in_thread
 from warmloop.worker import postgres
-from warmloop.worker.database import Database, UnavailableError
+from warmloop.worker.database import Database
+from warmloop.worker.transactions import UnavailableError
 
 _NAME = "warmloop"
 _VERSION = "1"
 _POLL_SECONDS = 0.25
+_PAUSE_PER_JOB, _LONGEST_PAUSE = 0.005, 0.05
 _STOP_SECONDS = 5
 _PRUNE_BATCH = 1000
 
@@ -40,6 +42,8 @@ class Engine:
         self._url = database.url.render_as_string(hide_password=False)
         self.is_taking_jobs = False
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._next_look: asyncio.TimerHandle | None = None
+        self._looked_at = 0.0
         self._expects_job = False
         """One was added here since the last began, so the engine may be about to start it."""
         # Unlike the engine proper, a client raises in an outage instead of waiting for its end.
@@ -67,7 +71,7 @@ class Engine:
             assert DBOS.workflow_id
             self._tasks.add(task)
             self._expects_job = False
-            task.add_done_callback(self._free_slot)
+            task.add_done_callback(partial(self._free_slot, loop))
             # Outside the workflow's context, where the engine would restrict what tools and hooks may do.
             attempt = context.copy().run(asyncio.run_coroutine_threadsafe, work(DBOS.workflow_id), loop)
             try:
@@ -140,12 +144,21 @@ class Engine:
         with anyio.CancelScope(shield=True):
             await in_thread(partial(DBOS.destroy, destroy_registry=True, workflow_completion_timeout_sec=patience))
 
-    def _free_slot(self, task: asyncio.Task[Any]) -> None:
+    def _free_slot(self, loop: asyncio.AbstractEventLoop, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
-        self.wake()
+        loop.call_soon_threadsafe(self.wake)
 
     def wake(self) -> None:
-        """Look at the queue now. Other workers do so at their next poll."""
+        """Look at the queue. Other workers do so at their next poll.
+
+        A look costs much the same however many jobs it finds, so a busy worker pauses between them.
+        """
+        if not self._next_look:
+            loop, pause = asyncio.get_running_loop(), min(_PAUSE_PER_JOB * len(self._tasks), _LONGEST_PAUSE)
+            self._next_look = loop.call_at(self._looked_at + pause, self._look)
+
+    def _look(self) -> None:
+        self._next_look, self._looked_at = None, asyncio.get_running_loop().time()
         if self.is_taking_jobs:
             DBOS.wake_queue(_NAME)
 

@@ -8,6 +8,7 @@ from new ones, or they would wait behind their own principal's backlog.
 import sqlalchemy as sa
 
 from warmloop.worker.schema import runs
+from warmloop.worker.statements import Statement
 
 INTERRUPTED = 1
 """There are never more of these than there were slots, so they can go before all others."""
@@ -25,17 +26,19 @@ _OWNER = sa.bindparam("owner", type_=sa.Text)
 _IS_SAME_KIND = (runs.c.attempts > 0) == sa.bindparam("has_begun", type_=sa.Boolean)
 _OWN = sa.select(runs.c.priority).where(runs.c.status == "queued", runs.c.owner == _OWNER, runs.c.priority > 0)
 _NEXT = sa.select(runs.c.priority).where(runs.c.priority >= _FIRST_ROUND).order_by(runs.c.priority).limit(1)
-_QUEUE = sa.select(
-    _NEXT.scalar_subquery(),
-    _NEXT.with_only_columns(_is_running(runs.c.owner).correlate(runs)).select_from(runs).scalar_subquery(),
-    _OWN.where(_IS_SAME_KIND).order_by(runs.c.priority.desc()).limit(1).scalar_subquery(),
-    _is_running(_OWNER),
+_QUEUE = Statement(
+    sa.select(
+        _NEXT.scalar_subquery(),
+        _NEXT.with_only_columns(_is_running(runs.c.owner).correlate(runs)).select_from(runs).scalar_subquery(),
+        _OWN.where(_IS_SAME_KIND).order_by(runs.c.priority.desc()).limit(1).scalar_subquery(),
+        _is_running(_OWNER),
+    )
 )
 
 
 def next_priority(connection: sa.Connection, owner: str, *, has_begun: bool) -> int:
     """Workers that ask at once may get the same answer, and then the earlier job goes first."""
-    found = connection.execute(_QUEUE, {"owner": owner, "has_begun": has_begun}).one()
+    found = _QUEUE.values(connection, {"owner": owner, "has_begun": has_begun})
     current_round, is_next_owner_running, own_last, is_running = found
     # Passing only a principal who has a slot already means that no stream of newcomers can starve a backlog.
     if is_next_owner_running and own_last is None and not is_running:

@@ -11,7 +11,7 @@ further. The next entries replace it. After a crash it simply stays, and so coun
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import sqlalchemy as sa
 
@@ -21,17 +21,30 @@ from warmloop.conversation.log import entry_to_json
 from warmloop.conversation.usage import Bill, Total, Usage
 from warmloop.worker import ledger, steering
 from warmloop.worker.schema import Row, conversations, entries, events, runs
-from warmloop.worker.shapes import StoredEvent, as_json
+from warmloop.worker.shapes import NumberedEvent, as_json
+from warmloop.worker.statements import Statement
 
 _OF_JOB = runs.c.job == sa.bindparam("of_job")
-_FIND = sa.select(runs).where(_OF_JOB).with_for_update()
-_LAST_ENTRY = sa.select(sa.func.max(entries.c.position)).where(entries.c.conversation == sa.bindparam("of"))
-_UPDATE = runs.update().where(_OF_JOB)
-_ADVANCE = _UPDATE.where(runs.c.log_length == sa.bindparam("had_log"), runs.c.last_event == sa.bindparam("had_event"))
-_DROP_PROVISIONAL = entries.delete().where(
-    entries.c.conversation == sa.bindparam("of"), entries.c.position == sa.bindparam("at")
+_LOG_LENGTH = sa.select(sa.func.coalesce(sa.func.max(entries.c.position) + 1, 0)).where(
+    entries.c.conversation == sa.bindparam("of")
 )
-_ADD_ENTRIES, _ADD_EVENTS = entries.insert(), events.insert()
+_HEAD = sa.select(conversations.c.head).where(conversations.c.id == runs.c.conversation).scalar_subquery()
+_FIND = Statement(sa.select(runs, _HEAD.label("head")).where(_OF_JOB).with_for_update())
+_BEGIN = Statement(
+    runs.update()
+    .where(_OF_JOB)
+    .values(status="running", priority=None, log_length=_LOG_LENGTH.scalar_subquery())
+    .returning(runs.c.log_length)
+)
+_ADVANCE = Statement(
+    runs.update().where(
+        _OF_JOB, runs.c.log_length == sa.bindparam("had_log"), runs.c.last_event == sa.bindparam("had_event")
+    )
+)
+_DROP_PROVISIONAL = Statement(
+    entries.delete().where(entries.c.conversation == sa.bindparam("of"), entries.c.position == sa.bindparam("at"))
+)
+_ADD_ENTRIES, _ADD_EVENTS = Statement(entries.insert()), Statement(events.insert())
 
 
 class SupersededError(WarmloopError):
@@ -72,19 +85,34 @@ class Progress:
         )
 
 
-def claim(connection: sa.Connection, job: str, max_stalls: float) -> tuple[Row | None, Progress | None]:
-    """Begin an attempt. Returns the run's row from before, and no progress if it isn't queued or has stalled more."""
-    run = connection.execute(_FIND, {"of_job": job}).first()
+class Claim(NamedTuple):
+    run: Row | None
+    """Its row from before, with the `head` of its log, which names the format."""
+    progress: Progress | None = None
+    """`None` if the run isn't queued, or has stalled too often."""
+    events: Sequence[NumberedEvent] = ()
+
+
+def claim(connection: sa.Connection, job: str, max_stalls: float) -> Claim:
+    """Begin an attempt."""
+    run = _FIND.first(connection, {"of_job": job})
     if run is None or run.status != "queued" or run.stalls > max_stalls:
-        return run, None
-    last_entry = connection.scalar(_LAST_ENTRY, {"of": run.conversation})
-    length, number, attempt = 0 if last_entry is None else last_entry + 1, run.last_event + 1, run.attempts + 1
-    changes = {"status": "running", "priority": None, "attempts": attempt, "log_length": length, "last_event": number}
-    connection.execute(_UPDATE, {"of_job": job, **changes})
-    started = {"run": run.id, "number": number, "name": "run_started", "data": as_json({"attempt": attempt})}
-    connection.execute(_ADD_EVENTS, started)
-    usage = Usage(**json.loads(run.usage))
-    return run, Progress(run.id, run.owner, run.conversation, job, length, number, usage, run.cost, run.stalls)
+        return Claim(run)
+    number, attempt = run.last_event + 1, run.attempts + 1
+    length = _BEGIN.scalar(
+        connection, {"of_job": job, "of": run.conversation, "attempts": attempt, "last_event": number}
+    )
+    started = [NumberedEvent(number, "run_started", as_json({"attempt": attempt}))]
+    add_events(connection, run.id, started)
+    usage, steers = Usage(**json.loads(run.usage)), steering.waiting(connection, run.id)
+    progress = Progress(
+        run.id, run.owner, run.conversation, job, length, number, usage, run.cost, run.stalls, None, steers
+    )
+    return Claim(run, progress, started)
+
+
+def add_events(connection: sa.Connection, run_id: str, new_events: Sequence[NumberedEvent]) -> None:
+    _ADD_EVENTS.run(connection, *({"run": run_id, **each._asdict()} for each in new_events))
 
 
 def set_head(connection: sa.Connection, conversation: str, head: str) -> None:
@@ -103,7 +131,7 @@ def append(
     before: Progress,
     new_entries: Sequence[Entry],
     lines: Sequence[str],
-    new_events: Sequence[StoredEvent],
+    new_events: Sequence[NumberedEvent],
     seconds: float,
     provisional: SideRequest | None,
 ) -> Progress:
@@ -115,28 +143,26 @@ def append(
     if any(isinstance(entry, Prompt | Decision) for entry in map(innermost, new_entries)):
         changes["input"] = None
 
-    if not connection.execute(_ADVANCE, expected | changes).rowcount:
-        run = connection.execute(_FIND, expected).first()
+    if not _ADVANCE.run(connection, expected | changes):
+        run = _FIND.first(connection, {"of_job": before.job})
         if run and (run.log_length, run.last_event) == (after.log_length, after.last_event):
             return after
         raise SupersededError("this worker no longer has the run")
     replaced = before.provisional if provisional or lines else None
     if provisional or replaced:
-        connection.execute(_DROP_PROVISIONAL, {"of": before.conversation, "at": before.log_length})
+        _DROP_PROVISIONAL.run(connection, {"of": before.conversation, "at": before.log_length})
     if lines := [*lines, entry_to_json(provisional)] if provisional else lines:
         placed = enumerate(lines, before.log_length)
         rows = [{"conversation": before.conversation, "position": n, "entry": line} for n, line in placed]
-        connection.execute(_ADD_ENTRIES, rows)
+        _ADD_ENTRIES.run(connection, *rows)
     if keys := [entry.key for entry in new_entries if isinstance(entry, Steer)]:
         steering.mark_logged(connection, before.run, keys)
-    if new_events:
-        numbered = enumerate(new_events, before.last_event + 1)
-        connection.execute(_ADD_EVENTS, [{"run": before.run, "number": n, **each._asdict()} for n, each in numbered])
+    add_events(connection, before.run, new_events)
     if any(map(_leads_to_call, map(innermost, new_entries))):
         after = replace(after, steers=steering.waiting(connection, before.run))
     # Last, since the principal's other runs wait for its row.
-    bills = _bills([*new_entries, provisional] if provisional else new_entries)
-    ledger.record(connection, before.owner, before.run, bills, replaced.bill if replaced else None)
+    if (bills := _bills([*new_entries, provisional] if provisional else new_entries)) or replaced:
+        ledger.record(connection, before.owner, before.run, bills, replaced.bill if replaced else None)
     return after
 
 

@@ -20,6 +20,7 @@ from warmloop.conversation.usage import Bill, Usage
 from warmloop.worker.access import Principal
 from warmloop.worker.schema import ledger, runs
 from warmloop.worker.shapes import Spending
+from warmloop.worker.statements import Statement
 
 _PERIOD_SECONDS = 15 * 60  # so that a day begins with a period, in every time zone
 _SHARDS = 4
@@ -32,7 +33,7 @@ def _adding(insert: postgresql.Insert | sqlite.Insert) -> sa.Insert:
     return insert.on_conflict_do_update(index_elements=ledger.primary_key.columns, set_=sums)
 
 
-_ADD = {"postgresql": _adding(postgresql.insert(ledger)), "sqlite": _adding(sqlite.insert(ledger))}
+_ADD = Statement(_adding(sqlite.insert(ledger)), on_postgres=_adding(postgresql.insert(ledger)))
 _TOTAL = sa.select(*(sa.func.coalesce(sa.func.sum(ledger.c[name]), 0) for name in _SUMS)).where(
     ledger.c.owner == sa.bindparam("owner"),
     ledger.c.period >= sa.bindparam("since"),
@@ -84,5 +85,6 @@ def _amounts(usage: Usage, cost: float | None) -> dict[str, float]:
 
 def _add(connection: sa.Connection, owner: str, shard: int, periods: Mapping[int, Counter[str]]) -> None:
     # In order, or two transactions could each wait for a row that the other has.
-    if rows := [{"owner": owner, "period": each, "shard": shard, **periods[each]} for each in sorted(periods)]:
-        connection.execute(_ADD[connection.dialect.name], rows)
+    _ADD.run(
+        connection, *({"owner": owner, "period": each, "shard": shard, **periods[each]} for each in sorted(periods))
+    )

@@ -19,12 +19,13 @@ from warmloop.conversation.log import Conversation
 from warmloop.conversation.result import ToolCall
 from warmloop.conversation.usage import Usage
 from warmloop.worker import conversations as reading
-from warmloop.worker import fairness, steering
+from warmloop.worker import fairness, journal, steering
 from warmloop.worker.access import Principal, RefusalError
 from warmloop.worker.engine import Engine
 from warmloop.worker.origins import log_id_for
 from warmloop.worker.schema import Now, Row, conversations, entries, events, runs, steers
-from warmloop.worker.shapes import RunStatus, as_json
+from warmloop.worker.shapes import NumberedEvent, RunStatus, as_json
+from warmloop.worker.statements import Statement
 
 MAX_UNFINISHED_PER_CONVERSATION = 100
 MAX_STALLS = 6
@@ -71,7 +72,7 @@ class Runs:
             return str(earlier.id)
 
         owner = message.principal.owner
-        queued, ahead, last = connection.execute(_LINE, {"of": conversation, "owner": owner}).one()
+        queued, ahead, last = _COUNTS.values(connection, {"of": conversation, "owner": owner})
         if queued >= self.max_queued:
             raise RefusalError(429, f"your queue is full, at {self.max_queued} runs")
         if ahead >= MAX_UNFINISHED_PER_CONVERSATION:
@@ -91,7 +92,7 @@ class Runs:
             "job": priority and self.engine.enqueue(connection, conversation, priority),
         }
         try:
-            connection.execute(_ADD_HELD if ahead else _ADD_FIRST, row)
+            (_ADD_HELD if ahead else _ADD_FIRST).run(connection, row)
         except sa.exc.IntegrityError as error:
             raise RefusalError(409, "this Idempotency-Key is being used for another message") from error
         return str(row["id"])
@@ -123,14 +124,16 @@ class Runs:
         elif run.status in ("queued", "approval_required"):
             self._end(connection, run, Ending("cancelled"))
 
-    def end(self, connection: sa.Connection, job: str, ending: Ending) -> None:
-        if run := _locked(connection, runs.c.job == job):
-            is_cancelled = run.cancelling and ending.status == "approval_required"
-            self._end(connection, run, Ending("cancelled") if is_cancelled else ending)
+    def end(self, connection: sa.Connection, job: str, ending: Ending) -> list[NumberedEvent]:
+        """Returns the event that says so, unless the run goes on or is no longer this job's."""
+        if not (run := _locked_by_job(connection, job=job)):
+            return []
+        is_cancelled = run.cancelling and ending.status == "approval_required"
+        return self._end(connection, run, Ending("cancelled") if is_cancelled else ending)
 
     def requeue(self, connection: sa.Connection, job: str, *, has_crashed: bool) -> None:
         """Give an interrupted run a new job, which shuts out whoever still holds this one."""
-        if not (run := _locked(connection, runs.c.job == job)):
+        if not (run := _locked_by_job(connection, job=job)):
             return
         crashes, stalls = run.crashes + has_crashed, run.stalls + has_crashed
         if run.cancelling:
@@ -150,25 +153,26 @@ class Runs:
         job = self.engine.enqueue(connection, run.conversation, priority)
         _update(connection, run, status="queued", job=job, priority=priority, **changes)
 
-    def _end(self, connection: sa.Connection, run: Row, ending: Ending) -> None:
-        if unread := steering.waiting(connection, run.id):
+    def _end(self, connection: sa.Connection, run: Row, ending: Ending) -> list[NumberedEvent]:
+        if run.has_steers:
             if ending.status not in ("failed", "cancelled") and not run.cancelling:
-                return self._queue(connection, run)  # they came as the attempt was ending
-            steering.leave_to_next_run(connection, run, unread)
+                self._queue(connection, run)  # they came as the attempt was ending
+                return []
+            steering.leave_to_next_run(connection, run)
         is_pause, number = ending.status == "approval_required", run.last_event + 1
         changes = {"status": ending.status, "ending": as_json(ending), "last_event": number, "job": None}
-        connection.execute(_PAUSE if is_pause else _FINISH, {"run": run.id, **changes})
-        data = reading.describe({**run._mapping, **changes}).model_dump_json()
-        name = "run_paused" if is_pause else "run_finished"
-        connection.execute(events.insert(), {"run": run.id, "number": number, "name": name, "data": data})
-        following = connection.execute(_OLDEST_UNFINISHED, {"of": run.conversation}).first()
+        (_PAUSE if is_pause else _FINISH).run(connection, {"run": run.id, **changes})
+        data = reading.describe({**run._asdict(), **changes}).model_dump_json()
+        last = [NumberedEvent(number, "run_paused" if is_pause else "run_finished", data)]
+        journal.add_events(connection, run.id, last)
+        following = _OLDEST_UNFINISHED.first(connection, {"of": run.conversation})
         if following and following.status == "queued" and following.job is None:
             self._queue(connection, following, waiting_since=Now())
-        return None
+        return last
 
 
 def run_with_key(connection: sa.Connection, key: str) -> Row | None:
-    return connection.execute(_BY_KEY, {"key": key}).first()
+    return _BY_KEY.first(connection, {"key": key})
 
 
 def unfinished_runs(connection: sa.Connection, conversation: str) -> Sequence[Row]:
@@ -182,7 +186,7 @@ def unfinished_runs(connection: sa.Connection, conversation: str) -> Sequence[Ro
 
 def delete_conversation(connection: sa.Connection, principal: Principal, name: str) -> str:
     """Returns the id of its log. A run under way finds that it can write no more, and stops."""
-    conversation = connection.scalar(_LOCK_BY_NAME, {"owner": principal.owner, "name": name})
+    conversation = _LOCK_BY_NAME.scalar(connection, {"owner": principal.owner, "name": name})
     if conversation is None:
         raise RefusalError(404, "there is no such conversation")
     own_runs = sa.select(runs.c.id).where(runs.c.conversation == conversation)
@@ -208,22 +212,33 @@ def expire_events(connection: sa.Connection) -> int:
 def _open_conversation(connection: sa.Connection, principal: Principal, name: str) -> str:
     """Lock a conversation, which is created if need be."""
     named = {"owner": principal.owner, "name": name}
-    while (found := connection.scalar(_LOCK_BY_NAME, named)) is None:
-        log = Conversation(log_id_for(name))
-        connection.execute(_ADD_CONVERSATION[connection.dialect.name], {**named, "id": log.id, "head": log.to_json()})
+    while (found := _LOCK_BY_NAME.scalar(connection, named)) is None:
+        log_id = log_id_for(name)
+        if _ADD_CONVERSATION.run(connection, {**named, "id": log_id, "head": Conversation(log_id).to_json()}):
+            return log_id
     return str(found)
 
 
-def _locked(connection: sa.Connection, *which: sa.ColumnElement[bool]) -> Row | None:
-    """Lock a run's conversation, and then read the run, which may have changed during the wait."""
-    query = reading.RUN.where(*which)
-    if connection.dialect.name == "postgresql":
-        connection.execute(query.with_for_update(of=conversations))
-    return connection.execute(query.with_for_update(of=runs)).first()
+class _LockedRun:
+    """Locks a run's conversation, and then reads the run, which may have changed during the wait."""
+
+    def __init__(self, *which: sa.ColumnElement[bool]) -> None:
+        query = reading.RUN.where(*which)
+        self._lock = Statement(query.with_only_columns(conversations.c.id).with_for_update(of=conversations))
+        self._read = Statement(query.add_columns(steering.HAS_STEERS).with_for_update(of=runs))
+
+    def __call__(self, connection: sa.Connection, **parameters: str) -> Row | None:
+        if connection.dialect.name == "postgresql":
+            self._lock.run(connection, parameters)
+        return self._read.first(connection, parameters)
+
+
+_locked_by_job = _LockedRun(runs.c.job == sa.bindparam("job"))
+_locked_by_id = _LockedRun(runs.c.id == sa.bindparam("run"), conversations.c.owner == sa.bindparam("owner"))
 
 
 def _locked_for(connection: sa.Connection, principal: Principal, run_id: str) -> Row:
-    if run := _locked(connection, runs.c.id == run_id, conversations.c.owner == principal.owner):
+    if run := _locked_by_id(connection, run=run_id, owner=principal.owner):
         return run
     raise RefusalError(404, "there is no such run")
 
@@ -232,28 +247,29 @@ def _update(connection: sa.Connection, run: Row, **changes: object) -> None:
     connection.execute(runs.update().where(runs.c.id == run.id).values(changes))
 
 
-# Building a statement costs more than running it, so those that every run needs are built once.
 _OF_CONVERSATION = runs.c.conversation == sa.bindparam("of")
-_BY_KEY = sa.select(runs.c.id, runs.c.request_digest).where(runs.c.idempotency_key == sa.bindparam("key"))
-_LINE = sa.select(
-    sa.select(sa.func.count())
-    .where(runs.c.status == "queued", runs.c.owner == sa.bindparam("owner"))
-    .scalar_subquery(),
-    sa.select(sa.func.count()).where(_OF_CONVERSATION, _UNFINISHED).scalar_subquery(),
-    sa.select(sa.func.max(runs.c.position)).where(_OF_CONVERSATION).scalar_subquery(),
+_BY_KEY = Statement(sa.select(runs.c.id, runs.c.request_digest).where(runs.c.idempotency_key == sa.bindparam("key")))
+_COUNTS = Statement(
+    sa.select(
+        sa.select(sa.func.count())
+        .where(runs.c.status == "queued", runs.c.owner == sa.bindparam("owner"))
+        .scalar_subquery(),
+        sa.select(sa.func.count()).where(_OF_CONVERSATION, _UNFINISHED).scalar_subquery(),
+        sa.select(sa.func.max(runs.c.position)).where(_OF_CONVERSATION).scalar_subquery(),
+    )
 )
-_OLDEST_UNFINISHED = (
+_OLDEST_UNFINISHED = Statement(
     sa.select(*runs.c["id", "conversation", "owner", "status", "job", "attempts"])
     .where(_OF_CONVERSATION, _UNFINISHED)
-    .order_by(runs.c.position)
+    .order_by(runs.c.position + 0)  # or the index by position is chosen, and all the ended runs are read
     .limit(1)
 )
-_ADD_HELD = runs.insert().values(status="queued", usage=as_json(Usage()), cost=0.0, created_at=Now())
-_ADD_FIRST = _ADD_HELD.values(waiting_since=Now())
-_PAUSE = runs.update().where(runs.c.id == sa.bindparam("run")).values(waiting_since=None, priority=None)
-_FINISH = _PAUSE.values(events_expire_at=Now() + EVENT_LIFETIME_SECONDS)
-_LOCK_BY_NAME = reading.CONVERSATION_BY_NAME.with_for_update()
-_ADD_CONVERSATION: dict[str, sa.Insert] = {
-    "postgresql": postgresql.insert(conversations).values(created_at=Now()).on_conflict_do_nothing(),
-    "sqlite": sqlite.insert(conversations).values(created_at=Now()).on_conflict_do_nothing(),
-}
+_NEW = runs.insert().values(status="queued", usage=as_json(Usage()), cost=0.0, created_at=Now())
+_ADD_HELD, _ADD_FIRST = Statement(_NEW), Statement(_NEW.values(waiting_since=Now()))
+_STOPPED = runs.update().where(runs.c.id == sa.bindparam("run")).values(waiting_since=None, priority=None)
+_PAUSE, _FINISH = Statement(_STOPPED), Statement(_STOPPED.values(events_expire_at=Now() + EVENT_LIFETIME_SECONDS))
+_LOCK_BY_NAME = Statement(reading.CONVERSATION_BY_NAME.with_for_update())
+_ADD_CONVERSATION = Statement(
+    sqlite.insert(conversations).values(created_at=Now()).on_conflict_do_nothing(),
+    on_postgres=postgresql.insert(conversations).values(created_at=Now()).on_conflict_do_nothing(),
+)

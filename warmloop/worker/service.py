@@ -25,13 +25,15 @@ from warmloop.worker import ledger, origins
 from warmloop.worker.access import BearerToken, Principal, RefusalError, authenticated
 from warmloop.worker.api import Backend, create_app
 from warmloop.worker.approvals import Approvers, MayApprove
-from warmloop.worker.attempt import Attempt, Workshop
-from warmloop.worker.database import DEFAULT_URL, Database, UnavailableError
+from warmloop.worker.attempt import Attempt, WorkerResources
+from warmloop.worker.database import DEFAULT_URL, Database
 from warmloop.worker.engine import Engine
 from warmloop.worker.migration import migrate
+from warmloop.worker.recent import RecentLogs
 from warmloop.worker.runs import Runs
 from warmloop.worker.shapes import NAME, Spending
 from warmloop.worker.threads import ThreadPools, share_one_heap
+from warmloop.worker.transactions import UnavailableError
 from warmloop.worker.upkeep import Upkeep
 from warmloop.worker.watch import Watch
 
@@ -103,11 +105,15 @@ class Worker(anyio.AsyncContextManagerMixin):
         database = Database(self.database)
         engine, watch = Engine(database), Watch(database)
         runs = Runs(engine, self.max_queued)
-        upkeep, shop = Upkeep(database, runs), Workshop(self.agent, self.run_options, database, runs, watch)
+        recent = RecentLogs(database)
+        upkeep, resources = (
+            Upkeep(database, runs, recent),
+            WorkerResources(self.agent, self.run_options, database, runs, watch, recent),
+        )
         async with AsyncExitStack() as stack:
             stack.enter_context(database.opened())
             identify, approvers = self._identifier(database), Approvers(self.may_approve, database, runs)
-            backend = Backend(identify, database, runs, approvers, watch, self.max_body_bytes, self.agent)
+            backend = Backend(identify, database, runs, approvers, watch, recent, self.max_body_bytes, self.agent)
             with database.transaction(writes=True) as connection:
                 migrate(connection)
                 upkeep.register(connection)
@@ -120,7 +126,7 @@ class Worker(anyio.AsyncContextManagerMixin):
             tasks.start_soon(upkeep.beat_forever)
             tasks.start_soon(watch.poll_forever)
             await stack.enter_async_context(
-                engine.launched(lambda job: self._work(shop, backend, job), self.concurrency)
+                engine.launched(lambda job: self._work(resources, backend, job), self.concurrency)
             )
             tasks.start_soon(upkeep.tend_forever)
             self._app.state.backend, self._drained = backend, anyio.Event()
@@ -176,8 +182,8 @@ class Worker(anyio.AsyncContextManagerMixin):
         for attempt in self._attempts:
             attempt.hand_over()
 
-    async def _work(self, shop: Workshop, backend: Backend, job: str) -> None:
-        attempt = Attempt(shop, job)
+    async def _work(self, resources: WorkerResources, backend: Backend, job: str) -> None:
+        attempt = Attempt(resources, job)
         if backend.is_draining:
             attempt.hand_over()
         self._attempts.add(attempt)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
 from datetime import datetime
+from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias
 
 from pydantic import (
@@ -31,6 +32,7 @@ NAME = r"[A-Za-z0-9][A-Za-z0-9._:@+=-]{0,127}"
 MAX_RESULT_BYTES = 128 * 1024
 """Of a tool's result in an event. The log has all of it."""
 _MAX_ARGUMENT_DEPTH = 64
+_event_name = cache(to_snake)
 _TEXT_BLOCK_BYTES = len('{"type":"text","text":""},')
 
 
@@ -236,6 +238,12 @@ class StoredEvent(NamedTuple):
     data: str
 
 
+class NumberedEvent(NamedTuple):
+    number: int
+    name: str
+    data: str
+
+
 def stored_event(event: Event) -> StoredEvent:
     name, data = _named(event)
     return StoredEvent(name, as_json(data))
@@ -249,7 +257,7 @@ def _named(event: Event) -> tuple[str, object]:
     elif isinstance(event, ChildEvent):
         name, inner = _named(event.event)
         data = {"call_id": event.call_id, "tool": event.tool, "event": name, "data": _plain(inner)}
-    return to_snake(type(event).__name__), data
+    return _event_name(type(event).__name__), data
 
 
 def _within_limit(blocks: Sequence[Json]) -> tuple[tuple[Json, ...], bool]:
@@ -280,6 +288,8 @@ def as_json(value: object) -> str:
 
 def _plain(value: Any) -> Any:
     """An exception's text may hold secrets, so only its type is given."""
+    if value is None or isinstance(value, str | int | float | dict):
+        return value
     if isinstance(value, BaseException):
         return type(value).__name__
     if is_dataclass(value):

@@ -9,15 +9,19 @@ from warmloop.conversation.entries import Steer
 from warmloop.conversation.log import entry_from_json, entry_to_json
 from warmloop.worker.access import RefusalError
 from warmloop.worker.schema import Row, entries, runs, steers
+from warmloop.worker.statements import Statement
 
 MAX_WAITING = 100
 
 _OF_RUN = steers.c.run == sa.bindparam("of_run")
-_WAITING = sa.select(steers.c.entry).where(_OF_RUN, steers.c.entry.is_not(None)).order_by(steers.c.number)
+_IS_WAITING = steers.c.entry.is_not(None)
+_WAITING = Statement(sa.select(steers.c.entry).where(_OF_RUN, _IS_WAITING).order_by(steers.c.number))
+HAS_STEERS = sa.exists().where(steers.c.run == runs.c.id, _IS_WAITING).label("has_steers")
+"""A column for a query of runs."""
 
 
 def waiting(connection: sa.Connection, run_id: str) -> list[Steer]:
-    read = map(entry_from_json, connection.scalars(_WAITING, {"of_run": run_id}))
+    read = map(entry_from_json, _WAITING.scalars(connection, {"of_run": run_id}))
     return [entry for entry in read if isinstance(entry, Steer)]
 
 
@@ -41,8 +45,9 @@ def mark_logged(connection: sa.Connection, run_id: str, keys: Sequence[str]) -> 
     connection.execute(steers.update().where(steers.c.run == run_id, steers.c.key.in_(keys)).values(entry=None))
 
 
-def leave_to_next_run(connection: sa.Connection, run: Row, unread: Sequence[Steer]) -> None:
+def leave_to_next_run(connection: sa.Connection, run: Row) -> None:
     """Log the messages of a run that is ending without them. If its own message was never logged, they go with it."""
+    unread = waiting(connection, run.id)
     unlogged = connection.scalar(sa.select(runs.c.input).where(runs.c.id == run.id)) or ""
     if not unlogged.startswith('{"content":'):
         last = sa.select(sa.func.max(entries.c.position)).where(entries.c.conversation == run.conversation)

@@ -13,9 +13,11 @@ from opentelemetry.metrics import Observation
 
 from warmloop.telemetry.logs import get_logger
 from warmloop.worker.conversations import Backlog, backlog
-from warmloop.worker.database import Database, UnavailableError
+from warmloop.worker.database import Database
+from warmloop.worker.recent import RecentLogs
 from warmloop.worker.runs import Runs, expire_events
 from warmloop.worker.schema import Now, workers
+from warmloop.worker.transactions import UnavailableError
 
 log = get_logger(__name__)
 
@@ -35,7 +37,8 @@ class Upkeep:
     _latest: Backlog | None = None
     """Kept on the class: a gauge can't be unregistered, so the first worker's must report for any later one."""
 
-    def __init__(self, database: Database, runs: Runs) -> None:
+    def __init__(self, database: Database, runs: Runs, recent: RecentLogs) -> None:
+        self._recent = recent
         self._database, self._runs, self._engine = database, runs, runs.engine
         self._own_row = workers.c.id == self._engine.worker_id
         self._judges_from: float = -math.inf
@@ -96,6 +99,7 @@ class Upkeep:
             self._next_census = now + _CENSUS_SECONDS
 
     async def prune(self) -> None:
+        self._recent.trim()
         if ended := await self._engine.ended_jobs():
             await self._database.write(self._runs.requeue_stranded, ended)
             await self._engine.forget(ended)

@@ -1,39 +1,90 @@
-"""News of runs, whichever worker has them. One query serves all who wait in this process."""
+"""The state and events of runs, whichever worker has them. One query serves all who wait in this process.
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+What this worker has just stored goes straight to its own streams. They read the database for anything else.
+"""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, aclosing, contextmanager, suppress
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import anyio
 import sqlalchemy as sa
 
-from warmloop.worker.conversations import events_after
-from warmloop.worker.database import Database, UnavailableError
-from warmloop.worker.schema import Row, runs, steers
+from warmloop.worker.conversations import EventPage, events_after
+from warmloop.worker.database import Database
+from warmloop.worker.pages import PAGE_CHARACTERS
+from warmloop.worker.schema import runs
+from warmloop.worker.shapes import NumberedEvent
+from warmloop.worker.steering import HAS_STEERS
+from warmloop.worker.transactions import UnavailableError
+
+T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 15.0
 _POLL_SECONDS = 0.1
 _IDS_PER_QUERY = 5000
-_HAS_STEERS = sa.exists().where(steers.c.run == runs.c.id, steers.c.entry.is_not(None))
+_STATES = sa.select(*runs.c["id", "job", "cancelling", "last_event"], HAS_STEERS).where(
+    runs.c.id.in_(sa.bindparam("ids", expanding=True))
+)
 
 
-class Sighting(NamedTuple):
+class RunState(NamedTuple):
     job: str | None
     cancelling: bool
     last_event: int
     has_steers: bool
 
 
-Watcher = Callable[[Sighting | None], None]
+Watcher = Callable[[RunState | None], None]
 """Called again and again with a run's recent state, or `None` once it has been deleted."""
+
+
+class _Stream:
+    """One reader's place in a run's events."""
+
+    def __init__(self, after: int) -> None:
+        self.after = after
+        self.buffered: list[NumberedEvent] = []
+        """The events straight after `after`, up to the size of a page."""
+        self.must_read = True
+        self.changed = anyio.Event()
+        self._stored = after
+        """The number of the last event that is known to be in the database."""
+
+    @property
+    def is_behind(self) -> bool:
+        return self.must_read or self._stored > self.after
+
+    def offer(self, events: Sequence[NumberedEvent]) -> None:
+        is_next = events[0].number == self.after + len(self.buffered) + 1
+        # Whether a pause ends the stream depends on whether the run is still paused.
+        if is_next and events[-1].name != "run_paused":
+            held = [*self.buffered, *events]
+            if sum(len(each.data) for each in held) <= PAGE_CHARACTERS:
+                self.buffered = held
+        self._note(events[-1].number)
+
+    def check(self, run: RunState | None) -> None:
+        if run is None:
+            self.read_again()
+        elif run.last_event > self.after:
+            self._note(run.last_event)
+
+    def read_again(self) -> None:
+        self.must_read = True
+        self.changed.set()
+
+    def _note(self, stored: int) -> None:
+        self._stored = max(self._stored, stored)
+        self.changed.set()
 
 
 class Watch:
     def __init__(self, database: Database) -> None:
-        self.database = database
+        self._database = database
         self._watchers: dict[str, set[Watcher]] = {}
-        self._readers: dict[str, set[Watcher]] = {}
+        self._streams: dict[str, set[_Stream]] = {}
         self._is_closed = False
 
     def over(self, run_id: str, watcher: Watcher) -> AbstractContextManager[None]:
@@ -43,46 +94,55 @@ class Watch:
     async def follow(self, run_id: str, after: int) -> AsyncIterator[str]:
         """A run's events after a number, as server-sent events. The stream outlasts a database outage."""
         async with aclosing(self.pages(run_id, after)) as pages:
-            async for rows in pages:
-                frames = (f"id: {row.key}\nevent: {row.name}\ndata: {data}\n\n" for row, data in rows)
+            async for page in pages:
+                frames = (f"id: {number}\nevent: {name}\ndata: {data}\n\n" for number, name, data in page)
                 yield "".join(frames) or ": keep-alive\n\n"
 
-    async def pages(self, run_id: str, after: int) -> AsyncGenerator[list[tuple[Row, str]], None]:
-        """A run's events after a number, each with its data. An empty page says that it has been quiet for a while."""
-        bell = anyio.Event()
-
-        def check(run: Sighting | None) -> None:
-            if run is None or run.last_event > after:
-                bell.set()
-
-        with self.over(run_id, check), _listed(self._readers, run_id, check):
+    async def pages(self, run_id: str, after: int) -> AsyncGenerator[list[NumberedEvent], None]:
+        """A run's events after a number. An empty page says that it has been quiet for a while."""
+        stream = _Stream(after)
+        with self.over(run_id, stream.check), _listed(self._streams, run_id, stream):
             while True:
-                bell, is_last = anyio.Event(), self._is_closed
-                with suppress(UnavailableError):
-                    page, is_over = await self.database.read(events_after, run_id, after)
-                    is_last |= is_over
-                    if page.rows:
-                        after = page.rows[-1][0].key
-                        yield page.rows
-                    if page.is_full:
-                        bell.set()
-                if is_last:
+                stream.changed, is_closed = anyio.Event(), self._is_closed
+                page = await self._next_page(run_id, stream)
+                if page.events:
+                    stream.after = page.events[-1].number
+                    stream.buffered = [each for each in stream.buffered if each.number > stream.after]
+                    yield page.events
+                if page.is_last or is_closed:
                     return
+                if page.is_full or (page.events and stream.is_behind):
+                    continue
                 with anyio.move_on_after(KEEP_ALIVE_SECONDS):
-                    await bell.wait()
-                if not bell.is_set():
+                    await stream.changed.wait()
+                if not stream.changed.is_set():
                     yield []
 
-    def ring(self, run_id: str) -> None:
-        """Wake a run's streams for what this worker has just written, ahead of the next poll."""
-        for reader in self._readers.get(run_id, ()):
-            reader(None)
+    async def _next_page(self, run_id: str, stream: _Stream) -> EventPage:
+        if stream.buffered and not stream.must_read:
+            return EventPage(stream.buffered, is_last=stream.buffered[-1].name == "run_finished")
+        if stream.is_behind:
+            stream.must_read = False
+            try:
+                page = await self._database.read(events_after, run_id, stream.after)
+            except UnavailableError:
+                stream.must_read = True  # the first poll that is answered wakes it, if there is anything to read
+            else:
+                stream.must_read |= page.is_full
+                return page
+        return EventPage([], is_last=False)
+
+    def publish(self, run_id: str, events: Sequence[NumberedEvent]) -> None:
+        """Give a run's streams the events that this worker has just stored."""
+        for stream in self._streams.get(run_id, ()) if events else ():
+            stream.offer(events)
 
     def close(self) -> None:
         """End all streams, whose clients will go on at another worker."""
         self._is_closed = True
-        for run_id in self._readers:
-            self.ring(run_id)
+        for streams in self._streams.values():
+            for stream in streams:
+                stream.read_again()
 
     async def poll_forever(self) -> None:
         while True:
@@ -91,14 +151,14 @@ class Watch:
             waiting = iter([(run_id, set(watchers)) for run_id, watchers in self._watchers.items()])
             with suppress(UnavailableError):
                 while batch := dict(islice(waiting, _IDS_PER_QUERY)):
-                    seen = await self.database.read(_look, list(batch))
+                    states = await self._database.read(_states, list(batch))
                     for run_id, watchers in batch.items():
                         for watcher in watchers.intersection(self._watchers.get(run_id, ())):
-                            watcher(seen.get(run_id))
+                            watcher(states.get(run_id))
 
 
 @contextmanager
-def _listed(by_run: dict[str, set[Watcher]], run_id: str, member: Watcher) -> Iterator[None]:
+def _listed(by_run: dict[str, set[T]], run_id: str, member: T) -> Iterator[None]:
     members = by_run.setdefault(run_id, set())
     members.add(member)
     try:
@@ -109,6 +169,5 @@ def _listed(by_run: dict[str, set[Watcher]], run_id: str, member: Watcher) -> It
             del by_run[run_id]
 
 
-def _look(connection: sa.Connection, run_ids: list[str]) -> dict[str, Sighting]:
-    query = sa.select(*runs.c["id", "job", "cancelling", "last_event"], _HAS_STEERS).where(runs.c.id.in_(run_ids))
-    return {run_id: Sighting(*state) for run_id, *state in connection.execute(query).all()}
+def _states(connection: sa.Connection, run_ids: list[str]) -> dict[str, RunState]:
+    return {run_id: RunState(*state) for run_id, *state in connection.execute(_STATES, {"ids": run_ids}).all()}
