@@ -2,6 +2,7 @@ import pytest
 
 from warmloop import Prices
 from warmloop.policies.cache.ttl import RequestHistory, allows_refresh, better_ttl, refresh_pays
+from warmloop.policies.compaction import share_of_trigger
 
 PRICES = Prices(input=2, output=10, cache_read=0.1, cache_write_5m=2.5, cache_write_1h=4)
 
@@ -21,9 +22,31 @@ def test_a_warm_cache_is_never_given_up_for_an_hour():
 
 
 def test_moving_up_has_to_pay_for_a_prefix_that_is_still_warm():
-    history = after([600], growth=50_000).rewritten()
+    history = after([600, 600], growth=50_000).rewritten()
     assert better_ttl(history, history.at, 100_000, PRICES) == "1h"
     assert better_ttl(history, history.at, 100_000, PRICES, warm_prefix=50_000) == "5m"
+
+
+def test_moving_up_has_to_pay_the_premium_on_the_context_that_it_writes():
+    history = after([10] * 9)
+    assert better_ttl(history, history.at + 600, history.tokens, PRICES) == "5m"
+    history = after([10] * 8 + [600])
+    assert better_ttl(history, history.at + 600, history.tokens, PRICES) == "1h"
+
+
+@pytest.mark.parametrize(
+    ("gaps", "pause", "at_prompt", "share"),
+    [
+        ([10], 10, True, 1),
+        ([600], 10, False, 1),
+        ([600], 10, True, 0.6),
+        ([], 600, False, 0.6),
+        ([600] * 3, 600, True, 0.4),
+    ],
+)
+def test_the_more_a_user_pauses_the_earlier_a_summary_is_due(gaps, pause, at_prompt, share):
+    history = after(gaps)
+    assert share_of_trigger(history, history.at + pause, at_prompt=at_prompt) == share
 
 
 def test_one_break_in_a_long_busy_conversation_changes_nothing():

@@ -41,6 +41,8 @@ _MARKERS: dict[Ttl, bytes] = {
 }
 _ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
 _LONGEST_NAME = 128
+_SAFE_LOOKBACK = 10  # the API looks 20 blocks back from a marker, but doesn't say how it counts nested ones
+_LEAST_SETTLED_TOKENS = 1_000
 _QUOTE = "<earlier_message_from_user>\n{}\n</earlier_message_from_user>"
 _SUMMARY = "This conversation began earlier. Here is your summary of it so far.\n\n<earlier>\n{}\n</earlier>"
 
@@ -74,10 +76,13 @@ class Rendering:
         self.prefix_tokens = round(sum(map(len, (*self._tools, *self._system))) / BYTES_PER_TOKEN)
         self.tokens = self.prefix_tokens
         """The estimated size of the whole request."""
+        self.settled_tokens = self.prefix_tokens
+        """How much of that the next clearing will leave in the cache."""
 
         self._blocks: list[bytes] = []
         self._role = ""
-        self._tail = self._previous_tail = -1
+        self._tail = self._previous_tail = self._settled_tail = -1
+        self._cleared_before: list[int] = list(state.cleared_before)
         self._before_prompt = 0, self._role, self._tail
         self._container_calls: set[str] = set()
         self._notes: list[Json] = []
@@ -90,8 +95,21 @@ class Rendering:
             self._take_back_prompt()
         for index in range(len(self.sizes), len(context)):
             before = self.tokens
+            if self._cleared_before and isinstance(context[index].entry, Reply):
+                self._settle(context[index].position)
             self._add_item(context[index], stale=index < self._stale)
             self.sizes.append(self.tokens - before)
+
+    def _settle(self, position: int) -> None:
+        """Note where the last two clearings ended. The request after one reads what the one before it left."""
+        while self._cleared_before and position >= self._cleared_before[0]:
+            del self._cleared_before[0]
+            if self.tokens - self.prefix_tokens < _LEAST_SETTLED_TOKENS:
+                continue
+            if self._cleared_before:
+                self._previous_tail = self._tail
+            else:
+                self._settled_tail, self.settled_tokens = self._tail, self.tokens
 
     def _take_back_prompt(self) -> None:
         """A preload has gone before the last prompt, which no reply has followed."""
@@ -117,7 +135,7 @@ class Rendering:
         resend: bool = False,
         prefix_only: bool = False,
     ) -> bytes:
-        """The bytes of a request, with markers at the prefix, at the previous request's tail and at the tail.
+        """The bytes of a request, with markers at the prefix, at the tail and at one place between them.
 
         `offered` are further deferred definitions, for the API's search. A side request has either `aside`, user
         text that follows the context, or `resend`, which leaves out the reply to the last request. `prefix_only`
@@ -125,7 +143,7 @@ class Rendering:
         """
         tools, system = [*self._tools, *self.referenced.values(), *offered], self._system.copy()
         # Nothing will extend a request with an aside, so writing its tail to the cache would be a waste.
-        tails = set() if prefix_only else {self._previous_tail} if aside else {self._previous_tail, self._tail}
+        tails = set() if prefix_only else {self._previous_tail} if aside else {self._middle(), self._tail}
         if resend and self._role == "assistant" and len(self.sizes) == self._stale:
             # There has been no request since a rewrite, and a turn left open would lack its thinking.
             resend, aside = False, "."
@@ -141,6 +159,15 @@ class Rendering:
             if values:
                 parts += (b',"', key, b'":[', b",".join(values), b"]")
         return b"".join((*parts, b',"messages":[', *blocks, b"]}]}"))
+
+    def _middle(self) -> int:
+        """The previous tail, unless the tail's marker finds that. Gateways add markers, so the fourth stays free."""
+        if self._settled_tail < 0 or self._tail - self._previous_tail > _SAFE_LOOKBACK:
+            return self._previous_tail
+        added = self._blocks[self._previous_tail + 1 : self._tail + 1]
+        positions = sum(1 + block.count(b'"tool_reference"') for block in added)
+        is_new = self._previous_tail < self._settled_tail
+        return self._previous_tail if is_new or positions > _SAFE_LOOKBACK else self._settled_tail
 
     def _fields(self, fields: Mapping[str, object]) -> Json:
         merged: Json = {"model": self._prefix.model, **self._prefix.settings}

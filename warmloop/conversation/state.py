@@ -122,6 +122,8 @@ class State(Memoizing):
     archive: Archive = field(default_factory=Archive)
     is_shortened: bool = False
     """Whether a summary or a clearing has ever taken something out of the context."""
+    cleared_before: tuple[int, int] = (0, 0)
+    """The positions up to which the last two clearings went, the latest last."""
 
     known: dict[str, Discovery] = field(default_factory=dict)
     """Every tool ever shown, by its name on the wire."""
@@ -371,6 +373,7 @@ class State(Memoizing):
                 self._rewritten(position, "compaction")
             case Clearing():
                 self.context, self.is_shortened = cleared(self.context, entry), True
+                self.cleared_before = self.cleared_before[1], entry.before
                 self._rewritten(position, "clearing")
             case Repair():
                 self._rewritten(position, self._repair(entry))

@@ -1,7 +1,9 @@
 """What can be cleared from a context, and whether that is worth a rewrite."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 from warmloop.conversation.blocks import HISTORY_TOOL_NAME, block_tokens
@@ -14,8 +16,8 @@ from warmloop.policies.models import Prices
 
 KEPT_ROUNDS = 10
 _FEWER_ROUNDS = (KEPT_ROUNDS, 6, 3)
-_SMALLEST_SHARE_OF_TRIGGER = 0.05
-_LEFT_AT_THE_TRIGGER, _LEFT_BELOW_THE_TRIGGER = 0.5, 1 / 3  # of the room between the prefix and the trigger
+_SMALLEST_SHARE_OF_TRIGGER = 0.03
+_LEFT_AT_THE_TRIGGER, _LEFT_BELOW_THE_TRIGGER = 0.5, 0.25  # of the room between the prefix and the trigger
 _SHARE_AT_A_PROMPT, _SHARE_IN_A_TURN = 0.4, 0.7  # a rewrite between prompts interrupts no line of thought
 _STUB_TOKENS = 40
 _SMALLEST_RESULT = 4 * _STUB_TOKENS
@@ -62,28 +64,29 @@ def _backlog(state: State) -> _Backlog:
     return kept
 
 
-def plan(state: State, kept_rounds: int = KEPT_ROUNDS) -> Plan:
-    """Clear all that may go before the last so many rounds of calls."""
+def plan(state: State, kept_rounds: int = KEPT_ROUNDS, *, is_warm: bool = False) -> Plan:
+    """Clear all that may go before the last so many rounds of calls, but for what a warm cache has settled."""
     rounds = _backlog(state).rounds[:-kept_rounds]
     end = rounds[-1] + 1 if rounds else 0
     results = dict(each for index in rounds for each in _large_results(state, index))
-    schemas = _unused_schemas(state, state.context[:end], state.context[end:])
+    start = min(_settled_items(state), end) if is_warm else 0
+    schemas = _unused_schemas(state, state.context[start:end], [*state.context[:start], *state.context[end:]])
     before = state.context[end - 1].position + 1 if end else 0
     return Plan(Clearing(before, tuple(results), tuple(schemas)), sum(results.values()) + sum(schemas.values()))
 
 
-def instead_of_summary(state: State, size: int, trigger: int) -> Clearing | None:
+def instead_of_summary(state: State, size: int, trigger: int, *, is_warm: bool) -> Clearing | None:
     """A clearing that frees enough where a summary is due. Over the trigger, it may keep fewer rounds."""
     prefix, is_forced = render(state).prefix_tokens, size > trigger
     target = prefix + (trigger - prefix) * (_LEFT_AT_THE_TRIGGER if is_forced else _LEFT_BELOW_THE_TRIGGER)
-    plans = (plan(state, kept) for kept in (_FEWER_ROUNDS if is_forced else [KEPT_ROUNDS]))
+    plans = (plan(state, kept, is_warm=is_warm) for kept in (_FEWER_ROUNDS if is_forced else [KEPT_ROUNDS]))
     return next(
         (each.clearing for each in plans if each.is_substantial(trigger) and size - each.tokens <= target), None
     )
 
 
-def if_substantial(state: State, trigger: int) -> Clearing | None:
-    return chosen.clearing if (chosen := plan(state)).is_substantial(trigger) else None
+def if_substantial(state: State, trigger: int, *, is_warm: bool) -> Clearing | None:
+    return chosen.clearing if (chosen := plan(state, is_warm=is_warm)).is_substantial(trigger) else None
 
 
 def pays(state: State, size: int, prices: Prices, *, at_prompt: bool) -> bool:
@@ -93,8 +96,13 @@ def pays(state: State, size: int, prices: Prices, *, at_prompt: bool) -> bool:
     """
     old = _backlog(state)
     write = prices.cache_write_1h if state.ttl == "1h" else prices.cache_write_5m
-    rewrite = (size - render(state).prefix_tokens - old.tokens) * (write - prices.cache_read)
+    rewrite = (size - render(state).settled_tokens - old.tokens) * (write - prices.cache_read)
     return old.reads * prices.cache_read > max(rewrite, 0) * (_SHARE_AT_A_PROMPT if at_prompt else _SHARE_IN_A_TURN)
+
+
+def _settled_items(state: State) -> int:
+    rendering = render(state)
+    return bisect_right(list(accumulate(rendering.sizes)), rendering.settled_tokens - rendering.prefix_tokens)
 
 
 def _large_results(state: State, index: int) -> Iterator[tuple[str, int]]:

@@ -17,11 +17,12 @@ from warmloop.policies.models import Model
 DEFAULT_TRIGGER = 150_000
 SUMMARY_TOKENS = 8_000
 """The room that a summary gets at the least, however short the agent keeps its replies."""
+EARLY_SHARE = 0.6
+"""From this share of the trigger, a good moment for a rewrite is one for a summary."""
 
 _LOWEST_SERVER_TRIGGER = 50_000
 _SAFE_SHARE_OF_WINDOW = 0.75  # leaves room for one more round, and then for the summary
-_EXPIRED_SHARE_OF_TRIGGER = 0.4
-_PAUSING_SHARE_OF_TRIGGER = 0.6
+_OFTEN_EXPIRED_SHARE, _HABITUAL_PAUSES = 0.4, 2
 _RESTORED_SHARE_OF_WINDOW = 0.25
 _KEPT_SHARE = 0.05
 _WORTHWHILE_SHARE = 0.3
@@ -87,12 +88,13 @@ class Compaction:
 def share_of_trigger(history: RequestHistory, now: float, *, at_prompt: bool) -> float:
     """The share of the trigger from which to compact.
 
-    If the cache has expired, the context must be paid for again anyway. A user who takes breaks will
-    sooner or later outstay the cache, and a summary before then is cheap, and least in the way between two prompts.
+    If the cache has expired, the context must be paid for again anyway, and if pauses are a habit, it soon will be
+    once more. A user who takes breaks will sooner or later outstay the cache, and a summary before then is cheap, and
+    least in the way between two prompts.
     """
     if history.has_expired(now):
-        return _EXPIRED_SHARE_OF_TRIGGER
-    return _PAUSING_SHARE_OF_TRIGGER if at_prompt and history.has_pauses else 1
+        return _OFTEN_EXPIRED_SHARE if history.pauses > _HABITUAL_PAUSES else EARLY_SHARE
+    return EARLY_SHARE if at_prompt and history.has_pauses else 1
 
 
 def context_size(state: State) -> int:

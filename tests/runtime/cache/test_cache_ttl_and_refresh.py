@@ -52,16 +52,16 @@ async def test_breaks_move_a_conversation_to_an_hour_when_its_cache_has_lapsed_a
 
 async def test_a_conversation_goes_back_to_five_minutes_without_losing_its_cache(api, agent):
     made = agent(compaction=Compaction(trigger_tokens=30_000, early=False))
-    ttls = await chat(api, made, [0, 600, *[10] * 22], tokens=4_000)
+    ttls = await chat(api, made, [0, 600, 600, *[10] * 50], tokens=4_000)
     api.expect = {"rewrites": len(summaries(api))}
-    down = ttls.index("5m", 2)
-    assert ttls[1] == "1h"
+    down = ttls.index("5m", 3)
+    assert ttls[2] == "1h"
     assert was_read(turns(api)[down]) == size(turns(api)[down - 1])
 
 
 @pytest.mark.parametrize("server", [False, True])
-async def test_a_break_that_loses_a_large_context_moves_to_an_hour_whoever_compacts(api, agent, server):
-    ttls = await chat(api, agent(compaction=Compaction(server=server)), [*[10] * 7, 600], tokens=5_000)
+async def test_a_second_break_that_loses_a_large_context_moves_to_an_hour_whoever_compacts(api, agent, server):
+    ttls = await chat(api, agent(compaction=Compaction(server=server)), [*[10] * 7, 600, 600], tokens=5_000)
     assert ttls[-2:] == ["5m", "1h"]
 
 

@@ -1,13 +1,29 @@
+import json
 import re
+from itertools import pairwise
 
 import pytest
-from long_kit import DELIVERIES, SYSTEM, TOOLS, filler, logged, read, reader, said, size, summaries, turns, was_read
+from long_kit import (
+    DELIVERIES,
+    SYSTEM,
+    TOOLS,
+    filler,
+    logged,
+    read,
+    reader,
+    said,
+    size,
+    summaries,
+    turns,
+    was_read,
+    was_written,
+)
 
 from warmloop import Compaction, Content, Conversation, Tool, events
-from warmloop.conversation.entries import Clearing
+from warmloop.conversation.entries import Clearing, Summary
 from warmloop.policies.cache.ttl import request_history
 from warmloop.telemetry.report.ledger import read_ledger
-from warmloop.testing import Call, Say, Search
+from warmloop.testing import Call, Reply, Say, Search
 
 OLD_AND_NEW = [read("ledger", 3_000), read("ledger", 3_002), read("ledger", 20), *[read("diary", 300)] * 10, Say("One")]
 
@@ -59,7 +75,7 @@ async def test_old_large_results_give_way_to_stubs_that_read_result_opens(api, a
         (10, Compaction(trigger_tokens=60_000)),
         (400, Compaction(trigger_tokens=60_000, early=False)),
         (400, Compaction(trigger_tokens=60_000, clear=False)),
-        (400, Compaction()),
+        (400, Compaction(trigger_tokens=300_000)),
     ],
     ids=["warm", "not early", "off", "too little"],
 )
@@ -85,6 +101,59 @@ async def test_a_warm_cache_is_given_up_once_that_pays_and_sooner_at_a_prompt(ap
     [mark] = (each for each in ledger.timeline if each.kind == "clearing")
     assert ledger.requests[mark.request - 1].bill.cache.cause == "clearing"
     assert was_read(api.requests[between]) > len(SYSTEM) / 2.5
+
+
+async def clear_twice(api, made, then):
+    """Goes on for over five minutes between two clearings, and returns the first request after each."""
+    api.script, api.expect = [Say(filler(4_000)), *OLD_AND_NEW], {"rewrites": 2}
+    conversation = (await made.run("Go", (await made.run("Hello")).conversation)).conversation
+    api.clock.advance(4_000)
+    api.script = [*then, *OLD_AND_NEW]
+    await made.run("More", conversation)
+    while len(logged(conversation, Clearing)) < 2:
+        api.clock.advance(200)
+        api.script, conversation = [Say("Done")], Conversation.from_json(conversation.to_json())
+        await made.run("And more", conversation)
+    return [each for each in api.requests if each.rewrite]
+
+
+@pytest.mark.parametrize("delivery", DELIVERIES)
+async def test_a_clearing_reads_from_the_cache_what_the_last_one_left(api, agent, delivery):
+    first, second = await clear_twice(api, agent(delivery=delivery), [])
+    assert second.time - first.time > 300
+    assert was_read(second) > was_read(first) + 4_000 + len(SYSTEM) / 2.5
+    assert max(json.dumps(each.body).count('"cache_control"') for each in api.requests) == 3
+
+
+async def test_a_reply_of_many_blocks_loses_no_cache_after_a_clearing(api, agent):
+    many = Reply(*(Say(f"Point {n}") for n in range(30)), Call("ledger"))
+    await clear_twice(api, agent(), [read("menu"), many])
+    pairs = [(last, each) for last, each in pairwise(turns(api)[1:]) if not each.rewrite]
+    assert [was_read(each) for _, each in pairs] == [size(last) for last, _ in pairs]
+
+
+async def test_a_summary_after_a_lapse_does_not_pay_to_read_old_results(api, agent, after_a_pause):
+    api.expect = {"rewrites": 2}
+    await after_a_pause(agent(), [Reply(Say(filler(20_000)), read("atlas", 14_000)), *OLD_AND_NEW])
+    [summary] = summaries(api)
+    assert len(stubs(summary)) == 3
+    assert was_written(summary) < len(SYSTEM)
+
+
+@pytest.mark.parametrize(
+    ("said_tokens", "pause", "kind"),
+    [(5_000, 0, Clearing), (5_000, 400, Clearing), (15_000, 0, Clearing), (15_000, 400, None), (28_000, 0, Summary)],
+)
+async def test_what_a_clearing_would_leave_decides_what_happens_once_it_pays(api, agent, said_tokens, pause, kind):
+    api.script, api.expect = [Say("Hello"), *OLD_AND_NEW[:-1], Say(filler(said_tokens))], {"rewrites": int(bool(kind))}
+    made = agent(max_tokens=50_000)
+    conversation = (await made.run("Hello")).conversation
+    api.clock.advance(pause)
+    await made.run("Go", conversation)
+    api.script = lambda _: Say("Done")
+    for _ in range(70):
+        await made.run("More", conversation)
+    assert [type(each) for each in logged(conversation, Clearing | Summary)] == ([kind] if kind else [])
 
 
 async def test_the_trigger_forces_fewer_rounds_before_it_brings_a_summary(api, agent):

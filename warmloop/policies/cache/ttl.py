@@ -19,7 +19,7 @@ LIFETIMES: dict[Ttl, int] = {"5m": 300, "1h": 3600}
 
 _MEMORY_TOKENS = 300_000  # about two contexts, so that a change of habit shows within a few compactions
 _MEMORY_PAUSES = 8  # for a chat that hardly grows
-_MARGIN_TO_MOVE_UP, _MARGIN_TO_MOVE_DOWN = 1.5, 2  # each trip down and up again costs a lapse or two
+_MARGIN_TO_MOVE_DOWN = 2  # each trip down and up again costs a lapse or two
 REFRESH_AHEAD = 60  # seconds, for the request to get there
 
 
@@ -44,15 +44,19 @@ class RequestHistory:
         return self.at + LIFETIMES[self.ttl] if self.ttl else -math.inf
 
     @property
+    def pauses(self) -> float:
+        """How many gaps of over five minutes there have been of late."""
+        return self.gaps_under_1h + self.gaps_over_1h
+
+    @property
     def has_pauses(self) -> bool:
-        """Whether there has been a gap of over five minutes of late."""
-        return self.gaps_under_1h + self.gaps_over_1h > 0.5
+        return self.pauses > 0.5
 
     def is_warm(self, now: float) -> bool:
         return self.tokens > 0 and now < self.expires
 
     def has_expired(self, now: float) -> bool:
-        return self.tokens > 0 and self.ttl is not None and now >= self.expires
+        return self.ttl is not None and now >= self.expires
 
     def rewritten(self) -> Self:
         return replace(self, tokens=0)
@@ -104,21 +108,21 @@ def request_history(conversation: Conversation) -> RequestHistory:
 def better_ttl(history: RequestHistory, now: float, tokens: int, prices: Prices, *, warm_prefix: int = 0) -> Ttl:
     """The TTL that would have been cheaper of late, for a request of `tokens` that begins `now`.
 
-    `warm_prefix` is the size of the prefix if it is cached although the conversation is not. No gap puts it at
-    risk, and a move up writes it again.
+    A move up also has to pay for itself: the premium on all of this request. `warm_prefix` is the size of the prefix
+    if it is cached although the conversation is not. No gap puts it at risk, and a move up writes it again.
     """
     is_long = history.ttl == "1h"
     if not is_long and history.is_warm(now):
         return "5m"  # a move up is a full write, so it may as well wait for a lapse or a rewrite
     seen = history.after(now, tokens, history.ttl)
-    size = max(seen.usual_tokens, tokens)
-    at_stake = size if is_long else size - warm_prefix
+    at_stake = max(seen.usual_tokens, tokens) if is_long else tokens - warm_prefix
     saving = seen.gaps_under_1h * at_stake * (prices.cache_write_5m - prices.cache_read)
-    premium = (seen.written + seen.gaps_over_1h * at_stake) * (prices.cache_write_1h - prices.cache_write_5m)
+    surcharge = prices.cache_write_1h - prices.cache_write_5m
+    premium = (seen.written + seen.gaps_over_1h * at_stake) * surcharge
     if is_long:
         return "1h" if saving * _MARGIN_TO_MOVE_DOWN > premium else "5m"
-    moving = warm_prefix * (prices.cache_write_1h - prices.cache_read)
-    return "1h" if saving > max(premium * _MARGIN_TO_MOVE_UP + moving, 0) else "5m"
+    moving = at_stake * surcharge + warm_prefix * (prices.cache_write_1h - prices.cache_read)
+    return "1h" if saving > max(premium + moving, 0) else "5m"
 
 
 def refresh_pays(history: RequestHistory, refreshes: int, prices: Prices, *, warm_prefix: int = 0) -> bool:

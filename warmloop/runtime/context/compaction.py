@@ -8,6 +8,7 @@ from warmloop.conversation.state import State
 from warmloop.policies import clearing
 from warmloop.policies.cache.ttl import request_history
 from warmloop.policies.compaction import (
+    EARLY_SHARE,
     Compaction,
     context_size,
     cut,
@@ -42,20 +43,31 @@ async def compact_if_due(run: Run) -> None:
             return
         await run.append(StepDown(Feature.SERVER_COMPACTION.value, evidence))
         await update_prefix(run, state.prefix.wanted, run.lost)
-    size, trigger, is_early = context_size(state), policy.trigger(model), policy.is_early(run.settings.cache_ttl)
-    history, now = request_history(run.conversation), run.settings.clock()
-    at_prompt = any(isinstance(item.entry, Prompt) for item in state.unanswered)
-    if size > trigger * (share_of_trigger(history, now, at_prompt=at_prompt) if is_early else 1):
-        if policy.clear and (entry := clearing.instead_of_summary(state, size, trigger)):
-            await run.append(entry)
-            return
-        if await _summarise_if_worthwhile(run, policy):
-            return
-    if policy.clear and (is_early or size > trigger):
-        prices = model.prices(size) or TYPICAL_PRICES
-        is_cheap = not history.is_warm(now) or clearing.pays(state, size, prices, at_prompt=at_prompt)
-        if is_cheap and (entry := clearing.if_substantial(state, trigger)):
-            await run.append(entry)
+    if policy.is_early(run.settings.cache_ttl) or context_size(state) > policy.trigger(model):
+        await _shorten(run, policy)
+
+
+async def _shorten(run: Run, policy: Compaction) -> None:
+    state, model, now = run.state, run.session.model, run.settings.clock()
+    size, trigger, history = context_size(state), policy.trigger(model), request_history(run.conversation)
+    at_prompt, is_warm = any(isinstance(item.entry, Prompt) for item in state.unanswered), history.is_warm(now)
+    prices = model.prices(size) or TYPICAL_PRICES
+    pays = policy.clear and is_warm and clearing.pays(state, size, prices, at_prompt=at_prompt)
+    is_due = size > trigger * share_of_trigger(history, now, at_prompt=at_prompt) or (
+        pays and size - _restored_tokens(run, policy, len(state.context)) > trigger * EARLY_SHARE
+    )
+    is_wanted = policy.clear and (is_due or pays)
+    if is_wanted and (entry := clearing.instead_of_summary(state, size, trigger, is_warm=is_warm)):
+        await run.append(entry)
+        return
+    # With the cache lost it is free, and leaves a summary less to read at the full price.
+    if policy.clear and not is_warm and (entry := clearing.if_substantial(state, trigger, is_warm=False)):
+        await run.append(entry)
+    if is_due and await _summarise_if_worthwhile(run, policy):
+        return
+    # Where there are pauses, a lapse or an early summary would come before so small a clearing had paid.
+    if pays and (is_due or not history.has_pauses) and (entry := clearing.if_substantial(state, trigger, is_warm=True)):
+        await run.append(entry)
 
 
 async def _summarise_if_worthwhile(run: Run, policy: Compaction) -> bool:
@@ -65,7 +77,7 @@ async def _summarise_if_worthwhile(run: Run, policy: Compaction) -> bool:
     sizes = item_sizes(state)
     total = render(state).prefix_tokens + sum(sizes)
     index = cut(state.context, sizes, policy.kept_tokens(model, total))
-    freed = _history_tokens(state, index) - min(_schemas_in_use(state, index), policy.restored_tokens(model.window))
+    freed = _history_tokens(state, index) - _restored_tokens(run, policy, index)
     if not is_worthwhile(freed, total) or is_backing_off(run.conversation.entries):
         return False
     waiting = zip(reversed(state.unanswered), reversed(sizes), strict=False)
@@ -138,8 +150,9 @@ def _history_tokens(state: State, index: int) -> int:
     )
 
 
-def _schemas_in_use(state: State, index: int) -> int:
+def _restored_tokens(run: Run, policy: Compaction, index: int) -> int:
     """Of the history before a cut, the tokens of the schemas that will be loaded again at once."""
+    state, budget = run.state, policy.restored_tokens(run.session.model.window)
     carriers = (each for item in state.context[:index] for each in item.entries if isinstance(each, Reply | Answer))
     used = (found for each in carriers for found in each.found if found.tool in state.last_used)
-    return sum(estimate_tokens(found.definition) for found in used)
+    return min(sum(estimate_tokens(found.definition) for found in used), budget)
