@@ -1,10 +1,11 @@
 """The CPU time of what users call outside the loop, on a small and a large input, and the time of each command.
 
-    python benchmarks/everyday.py
+    python benchmarks/everyday.py [--only "at once"]
 
 The model is the emulator, in a process of its own. Work that is linear has a ratio near that of the two sizes.
 """
 
+import argparse
 import json
 import multiprocessing
 import os
@@ -100,15 +101,15 @@ async def jobs(client: AsyncAnthropic, folder: Path, scale: int) -> dict[str, Jo
         "A report, N turns": blocking(partial(write_report, conversation, folder / "report.html")),
         "A run with one result of N times 10 KB": partial(agent(1, scale * 10_000).run, "Go"),
         "N conversations at once, of 3 requests each": partial(at_once, client),
-        **({"The same, on aiohttp": on_aiohttp} if find_spec("aiohttp") else {}),
+        **({"N at once, on aiohttp": on_aiohttp} if find_spec("aiohttp") else {}),
     }
 
 
-async def main(url: str, folder: Path) -> None:
+async def main(url: str, folder: Path, only: str) -> None:
     async with AsyncAnthropic(api_key="dummy", base_url=url) as client:
         small, large = await jobs(client, folder, 100), await jobs(client, folder, 1_000)
         print("| | N = 100 | N = 1,000 | Ratio |\n|---|---|---|---|")
-        for name in small:
+        for name in (each for each in small if only in each):
             less, more = await milliseconds(small[name]), await milliseconds(large[name])
             print(f"| {name} | {less:,.1f} ms | {more:,.1f} ms | {more / less:.1f} |", flush=True)
 
@@ -154,8 +155,12 @@ def commands(url: str, folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", default="", help="only the rows of the first table whose titles have these words")
+    only = parser.parse_args().only
     ours, theirs = multiprocessing.Pipe()
     multiprocessing.Process(target=emulate, args=(theirs,), daemon=True).start()
     with tempfile.TemporaryDirectory() as scratch:
-        anyio.run(main, url := ours.recv(), Path(scratch))
-        commands(url, Path(scratch))
+        anyio.run(main, url := ours.recv(), Path(scratch), only)
+        if not only:
+            commands(url, Path(scratch))
