@@ -1,17 +1,21 @@
 """Gives an image the size and the media type that the API takes. It goes by the bytes, since labels are often wrong."""
 
+from __future__ import annotations
+
 import base64
 import io
 import math
 import zlib
 from contextlib import closing, suppress
 from dataclasses import dataclass
-
-from PIL import ExifTags, Image, ImageOps
+from typing import TYPE_CHECKING
 
 from warmloop.conversation.blocks import text_block
 from warmloop.conversation.encoding import Json
 from warmloop.tools.pixels import ImageTooLargeError, PixelBudget, decoding_slot
+
+if TYPE_CHECKING:  # most programs never meet an image
+    from PIL import Image
 
 MAX_IMAGE_BYTES = 3_750_000  # 5 MB in base64
 MAX_IMAGE_SIDE = 2000  # the API's limit once a request holds more than 20 images
@@ -43,6 +47,8 @@ def fit_image(data: bytes, budget: PixelBudget, *, may_scale: bool = True, verif
 
     One that needs no change keeps its bytes, and is decoded only to `verify` it.
     """
+    from PIL import ExifTags, Image
+
     data = _without_damaged_metadata(data) if data.startswith(b"\x89PNG") else data
     try:
         with Image.open(io.BytesIO(data), formats=list(_MEDIA_TYPES)) as image:
@@ -68,6 +74,8 @@ def fit_image(data: bytes, budget: PixelBudget, *, may_scale: bool = True, verif
 
 def image_tokens(data: bytes) -> int | None:
     """What an image costs at most, or `None` if it can't be read."""
+    from PIL import Image
+
     with (
         suppress(Exception),
         Image.open(io.BytesIO(data), formats=list(_MEDIA_TYPES)) as image,
@@ -99,6 +107,8 @@ def _prepare(image: Image.Image, data: bytes, side: int) -> int:
 
 def _redraw(image: Image.Image, longest: int, side: int) -> FittedImage:
     """Of an animation this keeps the first frame, which is all that the API reads."""
+    from PIL import ImageOps
+
     is_photo = image.format in ("JPEG", "MPO")
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "I;16":  # to convert would clip it to white
@@ -114,6 +124,8 @@ def _redraw(image: Image.Image, longest: int, side: int) -> FittedImage:
 
 
 def _compress(image: Image.Image, is_photo: bool) -> tuple[bytes, str]:
+    from PIL import Image
+
     if not is_photo:
         image.save(lossless := io.BytesIO(), "PNG")
         if lossless.tell() <= MAX_IMAGE_BYTES:

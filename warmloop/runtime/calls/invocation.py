@@ -76,7 +76,7 @@ async def run_tool(run: Run, tool: Tool, call: ToolCall) -> Outcome:
 
 def _drives_a_screen(run: Run, call: ToolCall) -> bool:
     """Whether it is the API's computer or browser tool, with which the model clicks at its screenshots' own pixels."""
-    is_member = any(each.id == call.id and each.block.get("toolset_name") for each in run.state.pending)
+    is_member = bool((logged := run.state.calls.get(call.id)) and logged.block.get("toolset_name"))
     return is_member or any(e.get("name") == call.tool and "display_width_px" in e for e in run.settings.all_api_tools)
 
 

@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
 
-from dotenv import dotenv_values
-
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import ConfigError
 from warmloop.telemetry.logs import get_logger
@@ -158,6 +156,8 @@ class Entry:
     def _env_file(self) -> dict[str, str]:
         if not (name := self._text("envFile")):
             return {}
+        from dotenv import dotenv_values  # few configurations have such a file
+
         try:
             with self._path(name).open(encoding="utf-8-sig") as stream:
                 return {key: value for key, value in dotenv_values(stream=stream).items() if value is not None}
