@@ -86,6 +86,11 @@ async def jobs(client: AsyncAnthropic, folder: Path, scale: int) -> dict[str, Jo
             for _ in range(scale):
                 tasks.start_soon(shared.run, "Go")
 
+    async def in_batches() -> None:
+        """The best of three batches of 100 is one that the garbage collector spared. Here it has its share of both."""
+        for _ in range(1_000 // scale):
+            await at_once(client)
+
     async def on_aiohttp() -> None:
         async with client.with_options(http_client=DefaultAioHttpClient()) as other:
             await at_once(other)
@@ -101,6 +106,7 @@ async def jobs(client: AsyncAnthropic, folder: Path, scale: int) -> dict[str, Jo
         "A report, N turns": blocking(partial(write_report, conversation, folder / "report.html")),
         "A run with one result of N times 10 KB": partial(agent(1, scale * 10_000).run, "Go"),
         "N conversations at once, of 3 requests each": partial(at_once, client),
+        "1,000 such conversations, N at once": in_batches,
         **({"N at once, on aiohttp": on_aiohttp} if find_spec("aiohttp") else {}),
     }
 
