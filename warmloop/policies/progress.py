@@ -78,7 +78,9 @@ def is_stalled(log: Sequence[Entry], most_replies: int) -> bool:
             if entry.stop_reason not in _UNFINISHED or len(replies) == min(most_replies, _FAILURES_TO_STOP):
                 break
             replies.append(entry)
-    if len(replies) > 1 and has_same_room and all(each.stop_reason == "max_tokens" for each in replies[:2]):
+    if len(replies) < 2:
+        return False
+    if has_same_room and all(each.stop_reason == "max_tokens" for each in replies[:2]):
         return True  # a call doesn't fit the model's cap
     said = [[block.get("input") or block.get("text") for block in each.blocks] for each in replies]
     is_full = all(each.stop_reason == "model_context_window_exceeded" for each in replies)

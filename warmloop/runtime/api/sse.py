@@ -98,7 +98,8 @@ def _error(events: Events, text: str) -> anthropic.APIStatusError:
 
 async def _whole_message(response: httpx2.Response) -> Json | None:
     """Some gateways ignore `stream`, or send errors with a 200. `None` if this is a stream, however it is labelled."""
-    if not any(kind in response.headers.get("content-type", "") for kind in ("json", "html")):
+    content_type = response.headers.get("content-type", "")
+    if "json" not in content_type and "html" not in content_type:
         return None
     await response.aread()
     if page := web_page(response.text):

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from warmloop.conversation.blocks import THINKING, is_media, is_server_search
 from warmloop.conversation.context import Round, without_extras
-from warmloop.conversation.entries import Entry, Part, Prompt, Repair, Reply, Withdrawal, WithdrawalReason, defers
+from warmloop.conversation.entries import Entry, Part, Prompt, Repair, Withdrawal, WithdrawalReason, defers
 from warmloop.conversation.parts import parts_of, tool_of
 from warmloop.conversation.rendering import render
 from warmloop.conversation.state import State
@@ -24,6 +24,7 @@ from warmloop.runtime.context.compaction import compact_now
 from warmloop.runtime.context.prefix import rebuilt_prefix
 from warmloop.runtime.recovery import detection
 from warmloop.runtime.recovery.experiments import Experiments
+from warmloop.runtime.recovery.rejections import fresh_blocks
 from warmloop.runtime.request.building import Request
 from warmloop.runtime.run import Run
 
@@ -242,6 +243,5 @@ class ContentSearch:
 
 def _has_extras(state: State) -> bool:
     """Whether the request holds anything that an experiment leaves out."""
-    fresh = (item.entry for item in state.context[state.stale :] if isinstance(item.entry, Reply))
-    is_signed = any(block["type"] in THINKING or is_server_search(block) for each in fresh for block in each.blocks)
+    is_signed = any(block["type"] in THINKING or is_server_search(block) for block in fresh_blocks(state))
     return is_signed or state.awaits_server or state.fills_thinking or without_extras(state.context) != state.context

@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection
 
 from warmloop.conversation.blocks import THINKING, is_media
+from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Part, Repair, Reply, defers
 from warmloop.conversation.parts import parts_of
 from warmloop.conversation.rendering import render
@@ -24,7 +25,7 @@ from warmloop.runtime.session import Session
 async def known_repair(run: Run, sent: Prepared, failure: Failure) -> list[Repair] | None:
     """What to log in answer to an error that names its cause, or `None` if this is no such error."""
     (request, catalog), session, why = sent, run.session, rejections.evidence(failure)
-    if rejections.is_stale_thinking(failure) and _has_fresh_thinking(run.state):
+    if rejections.is_stale_thinking(failure) and any(block["type"] in THINKING for block in fresh_blocks(run.state)):
         return [Repair(why)]
     if run.state.awaits_server and rejections.is_about_container(failure):
         return [Repair(why, abandons_turn=True)]
@@ -66,9 +67,10 @@ def _to_probe(run: Run, in_use: list[Feature], failure: Failure) -> list[Feature
     return rejections.named(failure, ladder) or (ladder if rejections.is_opaque(failure) else [])
 
 
-def _has_fresh_thinking(state: State) -> bool:
+def fresh_blocks(state: State) -> list[Json]:
+    """Those of the replies since the last rewrite, which are sent as they came."""
     fresh = (item.entry for item in state.context[state.stale :])
-    return any(block["type"] in THINKING for each in fresh if isinstance(each, Reply) for block in each.blocks)
+    return [block for each in fresh if isinstance(each, Reply) for block in each.blocks]
 
 
 def _set_aside(session: Session, state: State, request: Request, index: int, why: str) -> list[Repair] | None:

@@ -24,12 +24,13 @@ def bill_for(
 ) -> Bill:
     state, counts = run.state, message.get("usage") or {}
     factor = _price_factor(run, counts)
-    model = run.session.model.scaled(factor)
+    own = run.session.model
+    model = own.scaled(factor)
     usage, cost, cache = UNKNOWN_USAGE, None, CacheDiagnosis(detail="The endpoint reports no usable token counts.")
     if counts and Feature.USAGE not in run.lost:
         if message.get("content") and counts.get("output_tokens") == 0:
             counts = counts | {"output_tokens": None}  # a gateway didn't count what it plainly sent
-        priced = priced_passes(message, counts, factor, partial(_model_of_pass, run))
+        priced = priced_passes(message, counts, factor, partial(_model_of_pass, run, own))
         total = sum(priced[1:], priced[0])
         usage, cost, passes = total.usage, total.cost, [each.usage for each in priced]
         seen = Observation(purpose, at, state.ttl, model, estimated_tokens, message, passes, usage)
@@ -55,9 +56,8 @@ def _price_factor(run: Run, counts: Json) -> float:
     return price_factor(counts, is_fast_model=is_fast_model)
 
 
-def _model_of_pass(run: Run, name: str | None) -> Model:
+def _model_of_pass(run: Run, own: Model, name: str | None) -> Model:
     """The agent's model, with any prices of its own, unless the pass names another."""
-    own = run.session.model
     if not name:
         return own
     named = model_named(name)

@@ -78,17 +78,19 @@ class _NameShares:
         numbers = np.array(unpack(b"".join(document.name for document in documents)), np.int64)
         _, firsts = np.unique(numbers * self._size + rows, return_index=True)  # in order of term, once for each tool
         numbers, self._rows = numbers[firsts], rows[firsts]
-        self._starts = np.searchsorted(numbers, np.arange(len(self._numbers) + 1)).data  # gives plain ints
+        self._counts = np.bincount(numbers, minlength=len(self._numbers))
+        self._ends = self._counts.cumsum()
         rarity = np.log((self._size + 1) / (index.document_counts[numbers] + 0.5))
         self._shares = (rarity / np.bincount(self._rows, rarity)[self._rows]).astype(np.float32)
 
     def covered(self, weights: Mapping[str, float]) -> Scores:
         """Return the share of each tool's name that these terms of the index make up."""
-        covered = np.zeros(self._size, np.float32)
-        for term, weight in weights.items():
-            number = self._numbers[term]
-            if (start := self._starts[number]) < (end := self._starts[number + 1]):
-                covered[self._rows[start:end]] += weight * self._shares[start:end]
+        numbers = np.array([self._numbers[term] for term in weights], np.intp)
+        counts = self._counts[numbers]
+        # The places of all the terms' entries, since a call to numpy for each term would cost more than its work.
+        places = np.arange(counts.sum()) + (self._ends[numbers] - counts.cumsum()).repeat(counts)
+        shares = np.array([*weights.values()], np.float32).repeat(counts) * self._shares[places]
+        np.add.at(covered := np.zeros(self._size, np.float32), self._rows[places], shares)
         return covered
 
 
@@ -134,7 +136,7 @@ class Keywords:
         weights = np.bincount(places, np.repeat([*examples.values()], [*map(len, texts)]))
         rarity = np.log((len(self._documents) + 1) / (self._tools.document_counts[numbers] + 0.5))
         telling = numbers[np.argsort(-weights * rarity, kind="stable")[:FEEDBACK_TERMS]]
-        scores = self._tools.scores({self._terms[number]: 1.0 for number in telling})
+        scores = self._tools.scores({self._terms[number]: 1.0 for number in telling.tolist()})
         return scores / (scores.max() or np.float32(1))
 
     def convincing(self, query: Query, row: int) -> bool:

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 
 from warmloop.tools.search import english
 from warmloop.tools.search.terms import terms
@@ -65,7 +66,7 @@ def _related(term: str, vocabulary: Sequence[str]) -> list[str]:
     related = list(_synonyms().get(term, ()))
     if len(term) >= MIN_PREFIX and term.isalpha():
         start = bisect_right(vocabulary, term)
-        related += [other for other in vocabulary[start : start + MAX_COMPLETIONS] if other.startswith(term)]
+        related += takewhile(lambda other: other.startswith(term), vocabulary[start : start + MAX_COMPLETIONS])
         related += [term[:length] for length in range(MIN_PREFIX, min(len(term), MAX_COMPLETIONS))]
     return related
 
