@@ -4,7 +4,7 @@
 
 DATA/dev/coding-traces.jsonl.gz has the size and the time of each request, and filler stands for the text. Each trace
 starts on a cold cache. The wait before a result passes inside the tool call, so the agent can refresh the cache.
-The default policy was tuned on the even traces alone, and the odd ones are summed apart.
+The even and the odd traces are summed apart, which shows how much the figures depend on the sample.
 """
 
 import argparse
