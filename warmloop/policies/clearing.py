@@ -16,7 +16,7 @@ from warmloop.policies.models import Prices
 
 KEPT_ROUNDS = 10
 _FEWER_ROUNDS = (KEPT_ROUNDS, 6, 3)
-_SMALLEST_SHARE_OF_TRIGGER = 0.03
+_SMALLEST_CLEARING, _SMALLEST_SHARE_OF_TRIGGER = 4_500, 0.15
 _LEFT_AT_THE_TRIGGER, _LEFT_BELOW_THE_TRIGGER = 0.5, 0.25  # of the room between the prefix and the trigger
 _SHARE_AT_A_PROMPT, _SHARE_IN_A_TURN = 0.4, 0.7  # a rewrite between prompts interrupts no line of thought
 _STUB_TOKENS = 40
@@ -30,7 +30,7 @@ class Plan(NamedTuple):
 
     def is_substantial(self, trigger: int) -> bool:
         """Each rewrite costs the model its earlier thinking, so even a free one has to be worth something."""
-        return self.tokens >= trigger * _SMALLEST_SHARE_OF_TRIGGER
+        return self.tokens >= min(_SMALLEST_CLEARING, trigger * _SMALLEST_SHARE_OF_TRIGGER)
 
 
 @dataclass(slots=True)

@@ -17,11 +17,10 @@ from warmloop.policies.models import Model
 DEFAULT_TRIGGER = 150_000
 SUMMARY_TOKENS = 8_000
 """The room that a summary gets at the least, however short the agent keeps its replies."""
-EARLY_SHARE = 0.6
-"""From this share of the trigger, a good moment for a rewrite is one for a summary."""
 
 _LOWEST_SERVER_TRIGGER = 50_000
 _SAFE_SHARE_OF_WINDOW = 0.75  # leaves room for one more round, and then for the summary
+_EARLY_SHARE = 0.6
 _OFTEN_EXPIRED_SHARE, _HABITUAL_PAUSES = 0.4, 2
 _RESTORED_SHARE_OF_WINDOW = 0.25
 _KEPT_SHARE = 0.05
@@ -93,8 +92,13 @@ def share_of_trigger(history: RequestHistory, now: float, *, at_prompt: bool) ->
     least in the way between two prompts.
     """
     if history.has_expired(now):
-        return _OFTEN_EXPIRED_SHARE if history.pauses > _HABITUAL_PAUSES else EARLY_SHARE
-    return EARLY_SHARE if at_prompt and history.has_pauses else 1
+        return _OFTEN_EXPIRED_SHARE if history.pauses > _HABITUAL_PAUSES else _EARLY_SHARE
+    return _EARLY_SHARE if at_prompt and history.has_pauses else 1
+
+
+def is_dear_to_read(tokens: int, trigger: int) -> bool:
+    """Whether reads alone warrant a summary. They cost the same under a low trigger, so it comes no sooner."""
+    return tokens > max(trigger, DEFAULT_TRIGGER) * _EARLY_SHARE
 
 
 def context_size(state: State) -> int:

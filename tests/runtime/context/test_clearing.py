@@ -75,13 +75,16 @@ async def test_old_large_results_give_way_to_stubs_that_read_result_opens(api, a
         (10, Compaction(trigger_tokens=60_000)),
         (400, Compaction(trigger_tokens=60_000, early=False)),
         (400, Compaction(trigger_tokens=60_000, clear=False)),
-        (400, Compaction(trigger_tokens=300_000)),
     ],
-    ids=["warm", "not early", "off", "too little"],
+    ids=["warm", "not early", "off"],
 )
 async def test_nothing_is_cleared_without_a_reason(agent, after_a_pause, pause, compaction):
     result = await after_a_pause(agent(compaction=compaction), OLD_AND_NEW, pause=pause)
     assert not logged(result.conversation, Clearing)
+
+
+async def test_too_little_is_not_cleared_even_for_free(agent, after_a_pause):
+    assert not logged((await after_a_pause(agent(), OLD_AND_NEW[1:])).conversation, Clearing)
 
 
 async def test_a_warm_cache_is_given_up_once_that_pays_and_sooner_at_a_prompt(api, agent):
@@ -142,7 +145,7 @@ async def test_a_summary_after_a_lapse_does_not_pay_to_read_old_results(api, age
 
 @pytest.mark.parametrize(
     ("said_tokens", "pause", "kind"),
-    [(5_000, 0, Clearing), (5_000, 400, Clearing), (15_000, 0, Clearing), (15_000, 400, None), (28_000, 0, Summary)],
+    [(5_000, 0, Clearing), (5_000, 400, Clearing), (15_000, 0, Clearing), (15_000, 400, None), (28_000, 0, Clearing)],
 )
 async def test_what_a_clearing_would_leave_decides_what_happens_once_it_pays(api, agent, said_tokens, pause, kind):
     api.script, api.expect = [Say("Hello"), *OLD_AND_NEW[:-1], Say(filler(said_tokens))], {"rewrites": int(bool(kind))}
@@ -154,6 +157,15 @@ async def test_what_a_clearing_would_leave_decides_what_happens_once_it_pays(api
     for _ in range(70):
         await made.run("More", conversation)
     assert [type(each) for each in logged(conversation, Clearing | Summary)] == ([kind] if kind else [])
+
+
+async def test_a_large_context_is_summarised_where_a_clearing_pays_but_would_leave_too_much(api, agent):
+    api.script = [Reply(Say(filler(55_000)), read("atlas", 18_000)), read("atlas", 18_002), *OLD_AND_NEW]
+    api.expect, made = {"rewrites": 1}, agent(compaction=Compaction(), max_tokens=100_000)
+    conversation, api.script = (await made.run("Go")).conversation, lambda _: Say("Done")
+    for _ in range(20):
+        await made.run("More", conversation)
+    assert [type(each) for each in logged(conversation, Clearing | Summary)] == [Summary]
 
 
 async def test_the_trigger_forces_fewer_rounds_before_it_brings_a_summary(api, agent):

@@ -8,11 +8,11 @@ from warmloop.conversation.state import State
 from warmloop.policies import clearing
 from warmloop.policies.cache.ttl import request_history
 from warmloop.policies.compaction import (
-    EARLY_SHARE,
     Compaction,
     context_size,
     cut,
     is_backing_off,
+    is_dear_to_read,
     is_worthwhile,
     item_sizes,
     quote_tokens,
@@ -54,7 +54,7 @@ async def _shorten(run: Run, policy: Compaction) -> None:
     prices = model.prices(size) or TYPICAL_PRICES
     pays = policy.clear and is_warm and clearing.pays(state, size, prices, at_prompt=at_prompt)
     is_due = size > trigger * share_of_trigger(history, now, at_prompt=at_prompt) or (
-        pays and size - _restored_tokens(run, policy, len(state.context)) > trigger * EARLY_SHARE
+        pays and is_dear_to_read(size - _restored_tokens(run, policy, len(state.context)), trigger)
     )
     is_wanted = policy.clear and (is_due or pays)
     if is_wanted and (entry := clearing.instead_of_summary(state, size, trigger, is_warm=is_warm)):
