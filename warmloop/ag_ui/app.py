@@ -20,7 +20,8 @@ from starlette.types import Message, Receive, Scope, Send
 
 from warmloop.ag_ui.adapter import read_request, respond
 from warmloop.ag_ui.files import FileThread, LiveRun
-from warmloop.runtime.agent import Agent, RunOptions
+from warmloop.runtime.agent import Agent
+from warmloop.runtime.inputs.options import RunOptions
 from warmloop.runtime.tasks import background_tasks
 from warmloop.tools.callbacks import awaited
 

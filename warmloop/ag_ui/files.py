@@ -16,7 +16,8 @@ from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import WarmloopError
 from warmloop.conversation.events import Event, RunFinished
 from warmloop.conversation.log import Conversation
-from warmloop.runtime.agent import Agent, RunOptions, with_input
+from warmloop.runtime.agent import Agent
+from warmloop.runtime.inputs.options import RunOptions, with_input
 from warmloop.runtime.store import FileStore
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.threads import in_thread

@@ -24,7 +24,8 @@ from warmloop.conversation.blocks import text_of
 from warmloop.conversation.errors import ConfigError, WarmloopError
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.undo import without_last_prompt
-from warmloop.runtime.agent import Agent, RunOptions
+from warmloop.runtime.agent import Agent
+from warmloop.runtime.inputs.options import RunOptions
 from warmloop.runtime.store import FileStore
 from warmloop.tools.cache import cache_dir, with_home
 

@@ -16,7 +16,7 @@ from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.result import Result
-from warmloop.runtime.agent import RunOptions
+from warmloop.runtime.inputs.options import RunOptions
 from warmloop.runtime.store import FileStore
 
 _MOST_PROMPT_BYTES = 32_000_000  # the API's limit on a request

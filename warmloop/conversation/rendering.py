@@ -67,7 +67,7 @@ class Rendering:
         """The deferred definitions that the messages refer to, by name, in the order of their discovery."""
         self.sizes: list[int] = []
         """The estimated tokens of each item of the context."""
-        self._stale, self._set_aside, self._fills_thinking = state.stale, state.set_aside, state.fills_thinking
+        self._stale, self._set_aside, self._fills_thinking = state.stale, state.tools.set_aside, state.fills_thinking
         self._prefix: Prefix = state.prefix
         self._resident = {tool.get("name") for tool in self._prefix.tools}
         self._tools = [to_bytes(tool) for tool in self._prefix.tools]

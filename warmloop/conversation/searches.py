@@ -39,7 +39,7 @@ def _server_searches(reply: Reply, before: State) -> list[Search]:
     earlier = filter(None, before.reply.content) if before.reply else ()
     calls = (each for each in (*earlier, *blocks) if each["type"] == "server_tool_use")
     queries = {each["id"]: str(query_of(each.get("input", {}))) for each in calls}
-    found, seen = {each.name: each for each in reply.found}, set(before.loaded)
+    found, seen = {each.name: each for each in reply.found}, set(before.tools.loaded)
     searches = []
     for block in blocks:
         match block:

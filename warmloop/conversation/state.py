@@ -11,7 +11,7 @@ API demands. The two differ in four ways:
 An entry that can't come next is refused before anything changes: see `_why_illegal`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Literal, NamedTuple, TypeAlias
@@ -26,7 +26,6 @@ from warmloop.conversation.entries import (
     ApprovalRequest,
     Clearing,
     Decision,
-    Discovery,
     Entry,
     Fork,
     Interruption,
@@ -54,6 +53,7 @@ from warmloop.conversation.errors import ConversationError
 from warmloop.conversation.memo import Memoizing
 from warmloop.conversation.open_calls import Call, CallEntry
 from warmloop.conversation.parts import parts_of, tool_of, without
+from warmloop.conversation.shown_tools import ShownTools
 from warmloop.conversation.usage import UNKNOWN_USAGE, Total
 
 _NOTES: dict[WithdrawalReason, str | None] = {
@@ -125,17 +125,7 @@ class State(Memoizing):
     cleared_before: tuple[int, int] = (0, 0)
     """The positions up to which the last two clearings went, the latest last."""
 
-    known: dict[str, Discovery] = field(default_factory=dict)
-    """Every tool ever shown, by its name on the wire."""
-    loaded: dict[str, Discovery] = field(default_factory=dict)
-    """Those whose schemas are in the context now."""
-    quoted: set[str] = field(default_factory=set)
-    """Those of them that are there only as text in an error."""
-    last_used: dict[str, int] = field(default_factory=dict)
-    """By tool id, the position of its latest call."""
-    evicted: list[str] = field(default_factory=list)
-    """The ids of tools in use whose schemas a rewrite took away, most recently used first."""
-    set_aside: set[str] = field(default_factory=set)
+    tools: ShownTools = field(default_factory=ShownTools)
     fills_thinking: bool = False
 
     _queued: list[Item] = field(default_factory=list)
@@ -278,12 +268,12 @@ class State(Memoizing):
 
     def _queue_input(self, item: Item) -> None:
         if isinstance(item.entry, Preload):
-            self._load(item.entry)
+            self.tools.load(item.entry)
             if item.entry.is_predicted:
                 self.stale += self.stale == len(self.context)
                 self.context.insert(-1, item)
                 return
-            self.evicted = []
+            self.tools.evicted = []
         elif self._stopped and not self.mid_turn:
             self.context.append(self._stopped)
             self.archive.add(self._stopped.position, *self._stopped.entries)
@@ -304,11 +294,11 @@ class State(Memoizing):
         self._open_calls(reply, blocks)
         # The API rejects a history in which it has ended its turn without finishing one of its own calls.
         is_turn_lost = (was_awaited and not blocks) or (self._server_calls and not (self.calls or self._paused))
-        self.reply, self.needs_reply, self.evicted = reply, self._paused, []
+        self.reply, self.needs_reply, self.tools.evicted = reply, self._paused, []
         self.replies, self.interruption = self.replies + 1, None
         self.cut_off_calls += reply.stop_reason == "max_tokens" and not all(c.is_whole for c in self.calls.values())
         self.context.append(Item(position, reply))
-        self._load(reply)
+        self.tools.load(reply)
         if reply.is_compaction:
             # The API ignores all before its block, but the first message still has to be the user's.
             self.context = [*self.prompts[:1], self.context[-1]]
@@ -346,7 +336,7 @@ class State(Memoizing):
 
     def _advance_call(self, position: int, entry: CallEntry) -> None:
         if isinstance(entry, Start):
-            self.last_used[entry.tool] = position
+            self.tools.last_used[entry.tool] = position
             self._started.add(entry.call_id)
         call = self.calls.get(entry.call_id)
         if call is None:
@@ -356,7 +346,7 @@ class State(Memoizing):
             self._take_answer(position, entry)
 
     def _take_answer(self, position: int, answer: Answer) -> None:
-        self._load(answer)
+        self.tools.load(answer)
         if not self.pending:
             answers = tuple(call.answer for call in self.calls.values() if call.answer)
             self.context.append(Item(position, Round(answers, exclusive=bool(self._server_calls))))
@@ -382,7 +372,7 @@ class State(Memoizing):
         self._release_input()
 
     def _repair(self, repair: Repair) -> Reason:
-        self.set_aside.update(repair.set_aside)
+        self.tools.set_aside.update(repair.set_aside)
         self.fills_thinking = repair.fills_thinking or (self.fills_thinking and not repair.drops_extras)
         if repair.drops_extras:
             self.context = without_extras(self.context)
@@ -408,14 +398,14 @@ class State(Memoizing):
         first = next(index for index, item in enumerate(self.context) if item.position in positions)
         # Input that no reply has followed was never part of a signature or of a prefix that was read.
         is_at_tail = not any(isinstance(item.entry, Reply) and item.entry.blocks for item in self.context[first:])
-        self.set_aside.update(filter(None, (tool_of(parts[part]) for part in gone)))
+        self.tools.set_aside.update(filter(None, (tool_of(parts[part]) for part in gone)))
         self._forget({part: parts[part] for part in gone}, withdrawal.reason)
-        self._set_context(without(self.context, gone, _NOTES[withdrawal.reason], self._tool_names()))
+        self._set_context(without(self.context, gone, _NOTES[withdrawal.reason], self.tools.names(self.prefix)))
         for part in gone:
             self._server_calls.pop(parts[part].get("id", ""), None)
         if is_at_tail and self.prefix:
             self.rewrites.append(Rewrite(position, "withdrawal", self.prefix, is_at_tail=True))
-            self._reload()
+            self.tools.reload((*self.context, *self._queued), self.prefix)
         else:
             self._rewritten(position, "withdrawal")
 
@@ -430,13 +420,12 @@ class State(Memoizing):
             earlier = (left[item.position] for item in self.prompts[:-1] if item.position in left)
             self.prompts = [*earlier, left.get(last.position, last)]
 
-    def _tool_names(self) -> set[str]:
-        return {*self.known, *(tool.get("name", "") for tool in (self.prefix.tools if self.prefix else ()))}
-
     def reduced_to(self, parts: Iterable[Part]) -> "State":
         """A state to render and throw away, whose context has only these parts, in their plainest form."""
         gone = parts_of(self.context).keys() - set(parts)
-        context = without_server_calls(without(self.context, gone, None, self._tool_names()), self._server_calls)
+        context = without_server_calls(
+            without(self.context, gone, None, self.tools.names(self.prefix)), self._server_calls
+        )
         items = [item for item in without_extras(context) if isinstance(item.entry, Reply | Round) or parts_of([item])]
         items = [Item(-1, Note("Hello.")), *items, Item(-1, CLOSE_TURN)]
         return replace(self, context=items, stale=len(items))
@@ -459,42 +448,7 @@ class State(Memoizing):
         if in_open_turn and not self.mid_turn:
             self.context.append(Item(position, CLOSE_TURN))
         self.stale = len(self.context)
-        self._reload()
-
-    def _reload(self) -> None:
-        """Work out which schemas a rewrite has left in the context, and which it should give back."""
-        before = {found.tool for found in self.loaded.values()}.union(self.evicted)
-        self.loaded, self.quoted = {}, set()
-        recalled: set[str] = set()
-        for carrier in self._carriers():
-            self._load(carrier)
-            recalled.update(carrier.recalled if isinstance(carrier, Answer) else ())
-        if prefix := self.prefix:
-            for definition in prefix.tools:
-                if tool := prefix.pinned.get(name := definition.get("name", "")):
-                    self.known[name] = self.loaded[name] = Discovery(tool, definition)
-                    self.quoted.discard(name)
-        gone = before - {found.tool for found in self.loaded.values()} - self.set_aside
-        used = sorted(gone.intersection(self.last_used), key=self.last_used.__getitem__, reverse=True)
-        # A kept result may tell the model that it has a schema already, and that has to stay true.
-        self.evicted = list(dict.fromkeys([*sorted(gone & recalled), *used]))
-
-    def _carriers(self) -> Iterator[Reply | Answer | Preload]:
-        for _, entry in (*self.context, *self._queued):
-            if isinstance(entry, Round):
-                yield from entry.answers
-            elif isinstance(entry, Reply | Preload):
-                yield entry
-
-    def _load(self, carrier: Reply | Answer | Preload) -> None:
-        is_quote = isinstance(carrier, Answer) and carrier.is_error
-        for found in carrier.found:
-            if found.tool not in self.set_aside:
-                if is_quote and found.name not in self.loaded:
-                    self.quoted.add(found.name)
-                elif not is_quote:
-                    self.quoted.discard(found.name)
-                self.known[found.name] = self.loaded[found.name] = found
+        self.tools.reload((*self.context, *self._queued), self.prefix)
 
 
 def _is_well_formed(block: Json) -> bool:

@@ -121,7 +121,7 @@ def _large_results(state: State, index: int) -> Iterator[tuple[str, int]]:
 
 def _unused_schemas(state: State, old: Sequence[Item], recent: Sequence[Item]) -> dict[str, int]:
     """By tool id, the tokens of each. One that a recent search has named may be about to be used."""
-    wanted = {HISTORY_TOOL_NAME, *state.last_used}
+    wanted = {HISTORY_TOOL_NAME, *state.tools.last_used}
     for carrier in _carriers(recent):
         wanted.update((each.tool for each in carrier.found), carrier.recalled if isinstance(carrier, Answer) else ())
     found = (each for carrier in _carriers(old) for each in carrier.found)

@@ -1,6 +1,6 @@
 """The public face of the runtime. One agent serves many conversations at once, and holds the state of none."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from types import TracebackType
@@ -8,9 +8,7 @@ from typing import Any, Generic, Self, TypeAlias, Unpack, overload
 
 import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream
-from typing_extensions import TypedDict
 
-from warmloop.conversation.calls import Approval
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Prompt, Steer
 from warmloop.conversation.errors import ConversationError, WarmloopError
@@ -22,7 +20,7 @@ from warmloop.conversation.usage import Bill
 from warmloop.runtime import blocking
 from warmloop.runtime.api.pools import Loop
 from warmloop.runtime.cache.refresh import refresh
-from warmloop.runtime.calls.approvals import Approvals
+from warmloop.runtime.inputs.options import RunOptions
 from warmloop.runtime.inputs.steering import Inbox
 from warmloop.runtime.inputs.terms import chosen_terms
 from warmloop.runtime.listener import Listeners
@@ -34,44 +32,14 @@ from warmloop.runtime.run import Run
 from warmloop.runtime.session import Session, open_session
 from warmloop.runtime.settings import Settings
 from warmloop.runtime.spending import OverBudgetError, Spending
-from warmloop.runtime.store import Store, StreamTracker
+from warmloop.runtime.store import StreamTracker
 from warmloop.runtime.sub_agent import SubAgentOptions, sub_agent
 from warmloop.runtime.tasks import background_tasks
 from warmloop.runtime.turn import adopt_history, prepare_prefix
 from warmloop.tools.content import prompt_content
-from warmloop.tools.tool import Content, ContextT, Tool
+from warmloop.tools.tool import ContextT, Tool
 
 UserInput: TypeAlias = str | Sequence[Json] | None
-Listener: TypeAlias = Callable[[Event], None]
-
-
-class RunOptions(TypedDict, Generic[ContextT], total=False):
-    context: ContextT
-    """For tools, hooks and per-user headers. The model never sees it."""
-    background: str
-    """Text that changes from run to run, such as the date. It goes before the prompt, after the prefix."""
-    approvals: Approvals
-    """For each waiting call's id: `True`, `False`, a refusal's reason or an `Approval`. For a client tool, a result."""
-    client_tools: Sequence[Json]
-    """Definitions of tools that the caller runs. A call to one pauses the run."""
-    tags: dict[str, str]
-    """Kept with the prompt in the log, and never sent."""
-    resumed_after: float
-    """Seconds that the last prompt's run has taken so far. With it, that run's turns, cost and time count to limits."""
-    only_tools: Iterable[str] | str
-    """Rules that narrow this run's tools. They never widen what the agent allows."""
-    max_turns: int
-    max_cost: float
-    max_seconds: float
-    model: str
-    effort: str
-    metadata: Json
-    """This and the five before it take the place of the agent's settings. A resume inherits them."""
-    extra_headers: Mapping[str, str]
-    store: Store
-    """Awaited after each append to the log."""
-    on_event: Listener
-    """Called with each event as it happens, before the store is."""
 
 
 @dataclass(eq=False)
@@ -322,23 +290,6 @@ async def run_durably(
 ) -> Result[Any]:
     """`Agent.run` for a caller whose input is all data, and who steers without a stream."""
     return await agent._drive(agent._session, prompt, conversation, output, options, inbox=inbox)
-
-
-def with_input(options: RunOptions[Any], given: Json) -> RunOptions[Any]:
-    """The application's options for a run, with what a client has sent for it as plain data."""
-    answers = given.get("approvals", {}).items()
-    merged = options.copy()
-    merged["approvals"] = {key: _verdict(each) for key, each in answers}
-    merged["background"] = "\n".join(filter(None, [options.get("background"), given.get("background")]))
-    if "client_tools" in given:
-        merged |= {"client_tools": given["client_tools"], "tags": {**(options.get("tags") or {}), **given["tags"]}}
-    return merged
-
-
-def _verdict(given: bool | str | Json) -> bool | str | Approval | Content:
-    if not isinstance(given, dict):
-        return given
-    return Approval(**given) if "approved" in given else Content(**given)
 
 
 def _or_new(conversation: Conversation | None) -> Conversation:

@@ -52,8 +52,10 @@ async def overview(run: Run) -> Overview:
     state, rendering = run.state, render(run.state)
     assert state.prefix
     system = estimate_tokens(state.prefix.system + state.prefix.directory)
-    found = sum(estimate_tokens(each.definition) for name, each in state.loaded.items() if not state.prefix.holds(name))
-    loaded = tuple(dict.fromkeys(each.tool for each in state.loaded.values()))
+    found = sum(
+        estimate_tokens(each.definition) for name, each in state.tools.loaded.items() if not state.prefix.holds(name)
+    )
+    loaded = tuple(dict.fromkeys(each.tool for each in state.tools.loaded.values()))
     unloaded = await anyio.to_thread.run_sync(_sizes, run.session, tools, set(loaded), abandon_on_cancel=True)
     scale = context_size(state) / max(rendering.tokens, 1)
     parts = (system, rendering.prefix_tokens - system, found, rendering.tokens - rendering.prefix_tokens - found)

@@ -12,8 +12,8 @@ import sqlalchemy as sa
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.errors import ConversationError
 from warmloop.conversation.result import ToolCall
-from warmloop.runtime.agent import with_input
 from warmloop.runtime.calls.approvals import decisions_for
+from warmloop.runtime.inputs.options import with_input
 from warmloop.tools.threads import in_thread
 from warmloop.worker.access import Principal, RefusalError, call_hook
 from warmloop.worker.database import Database

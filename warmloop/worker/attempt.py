@@ -23,7 +23,8 @@ from warmloop.conversation.entries import Interruption, Prefix, Prompt, SideRequ
 from warmloop.conversation.errors import WarmloopError
 from warmloop.conversation.events import Event, RunFinished
 from warmloop.conversation.log import Conversation
-from warmloop.runtime.agent import Agent, RunOptions, run_durably, with_input
+from warmloop.runtime.agent import Agent, run_durably
+from warmloop.runtime.inputs.options import RunOptions, with_input
 from warmloop.runtime.inputs.steering import Inbox
 from warmloop.runtime.output import JsonSchema
 from warmloop.runtime.store import BillSoFar

@@ -17,7 +17,8 @@ from starlette.types import Receive, Scope, Send
 from warmloop.conversation.errors import ConfigError, ConversationError
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.typecheck import check_fields, check_types
-from warmloop.runtime.agent import Agent, RunOptions
+from warmloop.runtime.agent import Agent
+from warmloop.runtime.inputs.options import RunOptions
 from warmloop.runtime.tasks import background_tasks
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.threads import in_thread

@@ -203,7 +203,7 @@ async def test_unused_schemas_go_too_and_can_be_found_again(api, agent, after_a_
     result = await after_a_pause(made, script, then=[Call("menu"), Call("ledger")])
     assert [each.tools for each in logged(result.conversation, Clearing)] == [("atlas",)]
     assert "Already loaded: atlas" not in said(turns(api)[-1])
-    assert "atlas" not in result.conversation.state.loaded
+    assert "atlas" not in result.conversation.state.tools.loaded
 
     api.script = [Search("atlas"), Call("atlas"), Say("Found")]
     assert (await made.run("The atlas", result.conversation)).text == "Found"

@@ -60,7 +60,7 @@ async def test_a_tool_that_was_found_but_never_used_is_dropped_and_can_be_found_
     api.script, api.expect = [Search("atlas"), *PAST_THE_TRIGGER, Say("Done")], {"rewrites": 1}
     made = agent(delivery=delivery)
     result = await made.run("Go")
-    assert set(result.conversation.state.loaded) == {"ledger", "diary", "search_history"}
+    assert set(result.conversation.state.tools.loaded) == {"ledger", "diary", "search_history"}
     assert "Read the atlas" not in str(turns(api)[-1].body["messages"])
 
     api.script = [Search("atlas"), Call("atlas"), Say("Found")]

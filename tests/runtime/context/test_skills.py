@@ -143,7 +143,7 @@ async def test_only_the_latest_form_of_an_edited_skill_comes_back(api, agent, fo
     conversation = (await agent().run("Bill Acme")).conversation
     write_skill(folder, "invoices", "Round down.", "Write an invoice, the new way.")
     conversation = await after_summary(api, agent(), conversation)
-    [renamed] = (name for name in conversation.state.known if f"{INVOICES}_" in name)
+    [renamed] = (name for name in conversation.state.tools.known if f"{INVOICES}_" in name)
     api.script = [Call(renamed), Say("Done")]
     await agent().run("Again", conversation)
     await after_summary(api, agent(), conversation)

@@ -157,7 +157,7 @@ async def test_a_tool_whose_description_is_rejected_is_set_aside(api, make_agent
     api.script = lambda turn: Fail(400, message="Policy") if "<m0>" in json.dumps(turn.body) else steps[turn.step]
     api.expect = {"rewrites": None}
     result = await make_agent(tools=tools, delivery="dispatch").run("Go")
-    assert (result.text, result.conversation.state.set_aside) == ("Done", {"pay"})
+    assert (result.text, result.conversation.state.tools.set_aside) == ("Done", {"pay"})
 
 
 def behind(api, rule):

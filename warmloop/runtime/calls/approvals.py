@@ -80,7 +80,7 @@ def _decision(waiting: WaitingCall, verdict: object, is_clients: bool, now: floa
         return Decision(call.call_id, True, result=result, is_error=verdict.is_error, at=now)
     try:
         decision = decided(call.call_id, verdict, now)
-        shown = next((found for found in state.known.values() if found.tool == call.tool), None)
+        shown = next((found for found in state.tools.known.values() if found.tool == call.tool), None)
         if decision and decision.arguments is not None and shown and "input_schema" in shown.definition:
             WireTool(shown.name, "", shown.definition["input_schema"]).read(decision.arguments)
     except (InvalidArgumentsError, TypeError, ValueError, RecursionError) as error:

@@ -83,7 +83,7 @@ def abandon_calls(run: Run) -> None:
         if logged.has_client_result:
             continue
         name, arguments = _unwrap(logged.block)
-        call = ToolCall(logged.id, found.tool if (found := run.state.known.get(name)) else name, arguments)
+        call = ToolCall(logged.id, found.tool if (found := run.state.tools.known.get(name)) else name, arguments)
         is_denied = logged.request and not (logged.decision and logged.decision.approved)
         why = "The user refused this call." if is_denied else gate.SPOKE_FIRST
         may_have_run = logged.started or bool(logged.request and run.state.terms.is_clients(call.tool))

@@ -52,7 +52,7 @@ async def run_script(run: Run, script: ToolCall) -> Outcome:
                 unfinished.discard(call.id)
         return _value(tool, outcome)
 
-    printed = await run.session.sandbox.run(script.arguments["code"], list(run.state.loaded), call_tool)
+    printed = await run.session.sandbox.run(script.arguments["code"], list(run.state.tools.loaded), call_tool)
     return Outcome(script, printed, may_be_running=bool(unfinished), remark="\n".join(edits))
 
 

@@ -154,5 +154,5 @@ def _restored_tokens(run: Run, policy: Compaction, index: int) -> int:
     """Of the history before a cut, the tokens of the schemas that will be loaded again at once."""
     state, budget = run.state, policy.restored_tokens(run.session.model.window)
     carriers = (each for item in state.context[:index] for each in item.entries if isinstance(each, Reply | Answer))
-    used = (found for each in carriers for found in each.found if found.tool in state.last_used)
+    used = (found for each in carriers for found in each.found if found.tool in state.tools.last_used)
     return min(sum(estimate_tokens(found.definition) for found in used), budget)

@@ -16,7 +16,7 @@ from warmloop.tools.tool import Tool
 
 
 def is_usable(session: Session, state: State, tool: Tool) -> bool:
-    return tool.id not in state.set_aside and session.definition(tool) is not None
+    return tool.id not in state.tools.set_aside and session.definition(tool) is not None
 
 
 def available(run: Run, tool_ids: Iterable[str]) -> list[Tool]:
@@ -40,13 +40,13 @@ def unseen(state: State, tools: Iterable[Tool], *, quotes_count: bool = False) -
     Where the API expands references, a schema quoted in an error doesn't make its tool one that it offers.
     """
     assert state.prefix
-    not_offered = state.quoted if defers(state.prefix.delivery) and not quotes_count else ()
+    not_offered = state.tools.quoted if defers(state.prefix.delivery) and not quotes_count else ()
     frozen = (_freeze(state, tool) for tool in tools if not _is_fixed(state, tool))
-    return [each for each in frozen if each.name not in state.loaded or each.name in not_offered]
+    return [each for each in frozen if each.name not in state.tools.loaded or each.name in not_offered]
 
 
 def is_unseen(state: State, tool: Tool) -> bool:
-    return tool.wire_name not in state.known or bool(unseen(state, [tool]))
+    return tool.wire_name not in state.tools.known or bool(unseen(state, [tool]))
 
 
 def _is_fixed(state: State, tool: Tool) -> bool:
@@ -57,10 +57,10 @@ def _is_fixed(state: State, tool: Tool) -> bool:
 def _freeze(state: State, tool: Tool) -> Discovery:
     """The API rejects both an edit to a definition and two under one name, so a changed one gets a new name."""
     found = Discovery(tool.id, tool.wire.definition)
-    if (known := state.known.get(tool.wire_name, found)) is found or known == found:
+    if (known := state.tools.known.get(tool.wire_name, found)) is found or known == found:
         return known
     name = wire_name(f"{tool.id}_{digest(found.definition)[:6]}")
-    return state.known.get(name) or Discovery(tool.id, {**found.definition, "name": name})
+    return state.tools.known.get(name) or Discovery(tool.id, {**found.definition, "name": name})
 
 
 def loaded_name(state: State, tool: Tool) -> str:

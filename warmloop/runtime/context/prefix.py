@@ -94,7 +94,7 @@ def _reason_to_rewrite(session: Session, state: State, wanted: Delivery, deliver
         "model": current.model != settings.model,
         "system": current.system != settings.system and current.system != plain_copy(settings.system),
         "tools": current.tools_digest != _digest(session, current.wanted)
-        or not state.set_aside.isdisjoint(current.pinned.values())
+        or not state.tools.set_aside.isdisjoint(current.pinned.values())
         or (state.is_shortened and current.delivery == "eager" and not current.holds(HISTORY_TOOL_NAME)),
         "delivery": current.wanted != wanted,
         "settings": current.settings != _body_settings(session, state),
@@ -107,7 +107,7 @@ def _build(
 ) -> Prefix:
     settings = session.settings
     wanted_tools = [*resident_tools(session, delivery), *session.client_tools.values()]
-    resident = [tool for tool in wanted_tools if tool.id not in state.set_aside]
+    resident = [tool for tool in wanted_tools if tool.id not in state.tools.set_aside]
     api_names = {tool.get("name") for tool in settings.all_api_tools}
     plain = [tool for tool in resident if tool.id not in api_names]
     definitions = {tool.id: tool.wire.definition for tool in plain}

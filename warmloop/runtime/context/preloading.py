@@ -17,8 +17,8 @@ async def load_missing(run: Run) -> None:
     session, state = run.session, run.state
     if state.mid_turn:
         return
-    if state.evicted:
-        await session.connections.settled_for(state.evicted)
+    if state.tools.evicted:
+        await session.connections.settled_for(state.tools.evicted)
     elif run.tools_checked == _versions(run):
         return
     if preload := _preload(run):
@@ -28,23 +28,23 @@ async def load_missing(run: Run) -> None:
 
 
 def _versions(run: Run) -> object:
-    return run.session.catalog.version, len(run.state.rewrites), len(run.state.loaded)
+    return run.session.catalog.version, len(run.state.rewrites), len(run.state.tools.loaded)
 
 
 def _history_tool(state: State) -> list[Discovery]:
     """The definition of `search_history`, if there is something for it to find and the model can't see it."""
     assert state.prefix
     name = HISTORY_TOOL_NAME
-    is_missing = not (name in state.loaded or name in state.set_aside or state.prefix.holds(name))
+    is_missing = not (name in state.tools.loaded or name in state.tools.set_aside or state.prefix.holds(name))
     return [Discovery(name, builtin.SEARCH_HISTORY)] if state.is_shortened and is_missing else []
 
 
 def _preload(run: Run) -> Preload | None:
     state, budget = run.state, (run.settings.compaction or Compaction()).restored_tokens(run.session.model.window)
-    wanted = unseen(state, available(run, state.evicted), quotes_count=True)
+    wanted = unseen(state, available(run, state.tools.evicted), quotes_count=True)
     restored = [wanted[index] for index in within_budget((estimate_tokens(e.definition) for e in wanted), budget)]
     pinned = (tool.id for tool in resident_tools(run.session, "reference"))
-    loaded = (each.tool for each in state.loaded.values())
+    loaded = (each.tool for each in state.tools.loaded.values())
     current = unseen(state, available(run, (*loaded, *pinned)), quotes_count=True)
     fresh = [each for each in current if each not in restored]
 

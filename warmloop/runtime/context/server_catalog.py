@@ -37,13 +37,15 @@ class ServerCatalog:
         """The definitions that the conversation's own don't already stand for."""
         assert state.prefix
         encoded = self.encoded.copy()
-        for name in (*render(state).referenced, *state.prefix.pinned, *state.set_aside):
+        for name in (*render(state).referenced, *state.prefix.pinned, *state.tools.set_aside):
             encoded.pop(name, None)
         return list(encoded.values())
 
     def found_in(self, message: Json, state: State) -> tuple[Discovery, ...]:
         referenced = render(state).referenced
-        found = (state.known.get(name) if name in referenced else self.tools.get(name) for name in _references(message))
+        found = (
+            state.tools.known.get(name) if name in referenced else self.tools.get(name) for name in _references(message)
+        )
         return tuple({each.name: each for each in found if each}.values())
 
 

@@ -75,9 +75,9 @@ def fresh_blocks(state: State) -> list[Json]:
 
 def _set_aside(session: Session, state: State, request: Request, index: int, why: str) -> list[Repair] | None:
     name = "".join(tool.get("name", "") for tool in json.loads(request.body).get("tools", [])[index : index + 1])
-    shown = state.known.get(name)
+    shown = state.tools.known.get(name)
     tool_id = shown.tool if shown else tool.id if (tool := session.catalog.get(name)) else None
-    if tool_id is None or tool_id in state.set_aside or (not shown and tool_id in session.set_aside):
+    if tool_id is None or tool_id in state.tools.set_aside or (not shown and tool_id in session.set_aside):
         return None
     session.set_tool_aside(tool_id, why)
     return [Repair(why, (tool_id,))] if shown else []

@@ -55,7 +55,7 @@ async def send_once(run: Run, request: Request, on_start: Callable[[], None] = l
     run.spending.require_budget()
     await anyio.lowlevel.checkpoint_if_cancelled()
     is_read = bool(run.emit) and request.purpose == "turn"
-    reader, at = StreamReader(RealNames(run.emit, run.state.known) if is_read else None), run.settings.clock()
+    reader, at = StreamReader(RealNames(run.emit, run.state.tools.known) if is_read else None), run.settings.clock()
     with run.observer.chat(request.purpose, run.state) as span:
 
         def bill_so_far() -> Bill | None:

@@ -103,7 +103,7 @@ def read_ledger(conversation: Conversation) -> Ledger:
             _add_entry(ledger, position, entry, state)
         state.apply(position, entry)
         if isinstance(entry, Prefix | Reply | Answer | Preload):
-            shown = state.loaded.values() if isinstance(entry, Prefix) else entry.found
+            shown = state.tools.loaded.values() if isinstance(entry, Prefix) else entry.found
             ledger.sizes |= {each.tool: estimate_tokens(each.definition) for each in shown}
     for position, request, preload in ledger.preloads:
         uses = ledger.was_used(position, preload).items()
@@ -137,7 +137,7 @@ def _past_probes(ledger: Ledger, event: TimelineEvent) -> TimelineEvent:
 
 def _add_request(ledger: Ledger, entry: Reply | SideRequest, state: State) -> None:
     number, cache = len(ledger.requests) + 1, entry.bill.cache
-    schemas = sum(ledger.sizes.get(each.tool, 0) for each in state.loaded.values())
+    schemas = sum(ledger.sizes.get(each.tool, 0) for each in state.tools.loaded.values())
     ledger.requests.append(Request(number, entry, state.prefix, schemas))
     if cache.is_miss:
         text = f"{cache.detail} {cache.missed_tokens:,} tokens were paid for again."
