@@ -17,7 +17,7 @@ from peers.trial import Report, Trial, start
 from peers.workloads import Task, Workload
 
 MOST_TASKS, TASK_SECONDS = 21, 2.5
-MOST_STARTS, START_SECONDS = 4, 6.0
+MOST_STARTS, START_SECONDS = 3, 9.0
 MOST_PACED_TASKS, MOST_PACED_TOOLS = 5, 100
 """Pacing adds the same to a request whatever the catalog, so it is measured on small ones only."""
 
