@@ -1,5 +1,6 @@
 """`warmloop serve`: a worker as a process. Once it has started, all that it prints is JSON, one record to a line."""
 
+import gc
 import logging
 import signal
 from dataclasses import replace
@@ -63,9 +64,16 @@ async def serve(
 
     _log_as_json()
     async with serving(worker, host, port) as url:
+        _collect_less_often()
         with cancelled_by(signal.SIGTERM, signal.SIGINT):
             get_logger(__name__).info("Serving.", url=url, token_file=worker.token_file and str(worker.token_file))
             await anyio.sleep_forever()
+
+
+def _collect_less_often() -> None:
+    """What start-up made lasts, and by default the collector runs several times in each run, before its objects die."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def _log_as_json() -> None:

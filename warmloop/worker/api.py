@@ -173,7 +173,9 @@ async def get_events(
     if last_event_id == run.last_event and run.status not in ("queued", "running", "approval_required"):
         return Response(status_code=204)  # which stops a browser from connecting again
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-    return StreamingResponse(backend.watch.follow(run_id, last_event_id), 200, headers, "text/event-stream")
+    return StreamingResponse(
+        backend.watch.follow(run_id, last_event_id, run.last_event), 200, headers, "text/event-stream"
+    )
 
 
 @guarded.post(

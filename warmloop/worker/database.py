@@ -36,7 +36,7 @@ class Database:
         self.file = Path(self.url.database or "") if self.url.drivername == "sqlite" else None
         self.pool = sa.create_engine(
             self.url,
-            creator=self.connect,
+            creator=lambda: self.connect(),
             pool_size=_CONNECTIONS + 4,
             max_overflow=0,
             pool_timeout=_TIMEOUT_SECONDS,
@@ -50,10 +50,14 @@ class Database:
         # so writes that wait share one. On Postgres that would make a run wait for the locks of others.
         self._writers = TransactionQueue(1, write, _WRITES_PER_COMMIT) if self.file else self._readers
 
-    def connect(self) -> Any:
-        """A connection of the driver's, for our pool or the engine's."""
+    def connect(self, *, is_synced: bool = True) -> Any:
+        """The driver's own. On SQLite, a commit that isn't synced reaches the disk with the next that is."""
         try:
-            return _connect_sqlite(self.file) if self.file else postgres.connect(self.url)
+            return (
+                _connect_sqlite(self.file, "FULL" if is_synced else "NORMAL")
+                if self.file
+                else postgres.connect(self.url)
+            )
         except (sqlite3.Error, psycopg.Error) as error:
             raise self._unavailable(error) from error
 
@@ -151,11 +155,11 @@ def _parse(text: str) -> sa.URL:
     raise ConfigError("a database URL is sqlite:///FILE or postgresql://USER:PASSWORD@HOST/NAME")
 
 
-def _connect_sqlite(file: Path) -> sqlite3.Connection:
+def _connect_sqlite(file: Path, synchronous: str) -> sqlite3.Connection:
     # Each length of an IN list is a statement of its own, so the default cache would go on filling for hours.
     connection = sqlite3.connect(file, timeout=_TIMEOUT_SECONDS, check_same_thread=False, cached_statements=48)
     # A connection drops its cached pages whenever another writes, so 256 KiB of them serve as well as the default 2 MB.
-    connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON; PRAGMA cache_size = -256")
+    connection.executescript(f"PRAGMA synchronous = {synchronous}; PRAGMA secure_delete = ON; PRAGMA cache_size = -256")
     return connection
 
 

@@ -111,10 +111,14 @@ class Engine:
             DBOS.migrate(postgres.with_our_settings(self._database.url).render_as_string(hide_password=False))
 
     def _connect_patiently(self) -> Any:
-        """Wait out an outage here. The engine's own retries back off to a minute, and would hold up an exit."""
+        """Wait out an outage here. The engine's own retries back off to a minute, and would hold up an exit.
+
+        These connections only note that a job began or ended. If a power cut loses that, the job is started again, and
+        its run's row says what is left to do.
+        """
         while True:
             try:
-                return self._database.connect()
+                return self._database.connect(is_synced=False)
             except UnavailableError:
                 if not self.is_taking_jobs:
                     raise

@@ -43,13 +43,13 @@ Watcher = Callable[[RunState | None], None]
 class _Stream:
     """One reader's place in a run's events."""
 
-    def __init__(self, after: int) -> None:
+    def __init__(self, after: int, stored: int | None) -> None:
         self.after = after
         self.buffered: list[NumberedEvent] = []
         """The events straight after `after`, up to the size of a page."""
-        self.must_read = True
+        self.must_read = stored is None
         self.changed = anyio.Event()
-        self._stored = after
+        self._stored = stored or after
         """The number of the last event that is known to be in the database."""
 
     @property
@@ -91,16 +91,21 @@ class Watch:
         """Call the watcher at each poll, for the length of the block."""
         return _listed(self._watchers, run_id, watcher)
 
-    async def follow(self, run_id: str, after: int) -> AsyncIterator[str]:
+    async def follow(self, run_id: str, after: int, stored: int) -> AsyncIterator[str]:
         """A run's events after a number, as server-sent events. The stream outlasts a database outage."""
-        async with aclosing(self.pages(run_id, after)) as pages:
+        async with aclosing(self.pages(run_id, after, stored)) as pages:
             async for page in pages:
                 frames = (f"id: {number}\nevent: {name}\ndata: {data}\n\n" for number, name, data in page)
                 yield "".join(frames) or ": keep-alive\n\n"
 
-    async def pages(self, run_id: str, after: int) -> AsyncGenerator[list[NumberedEvent], None]:
-        """A run's events after a number. An empty page says that it has been quiet for a while."""
-        stream = _Stream(after)
+    async def pages(
+        self, run_id: str, after: int, stored: int | None = None
+    ) -> AsyncGenerator[list[NumberedEvent], None]:
+        """A run's events after a number. An empty page says that it has been quiet for a while.
+
+        `stored` is the number of its last event, if that has just been read.
+        """
+        stream = _Stream(after, stored)
         with self.over(run_id, stream.check), _listed(self._streams, run_id, stream):
             while True:
                 stream.changed, is_closed = anyio.Event(), self._is_closed
