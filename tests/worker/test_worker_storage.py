@@ -6,6 +6,7 @@ import re
 import sqlite3
 import subprocess
 import sys
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -15,8 +16,10 @@ from worker_kit import query, until
 from warmloop import ConfigError, WarmloopError, tool
 from warmloop.conversation.entries import SideRequest
 from warmloop.conversation.log import VERSION as FORMAT_VERSION
+from warmloop.conversation.log import Conversation
 from warmloop.testing import Fail, Say
-from warmloop.worker import journal, schema, stored_conversations
+from warmloop.worker import database as databases
+from warmloop.worker import journal, recent, schema, stored_conversations
 from warmloop.worker.database import Database
 from warmloop.worker.migration import migrate
 from warmloop.worker.runs import Runs
@@ -139,6 +142,94 @@ async def test_a_provisional_bill_gives_way_to_the_real_one(ending, served, api,
         {"cancel": "cancelled", "drain": "completed"}[ending],
         pytest.approx(log.cost),
     )
+
+
+async def test_a_refused_write_undoes_none_of_those_that_share_its_commit(tmp_path):
+    url, release, transactions = f"sqlite:///{tmp_path}/shared.db", threading.Event(), {}
+    query(url, "CREATE TABLE numbers (n INTEGER)")
+
+    def add(connection, n):
+        connection.exec_driver_sql(f"INSERT INTO numbers VALUES ({n})")
+        transactions[n] = connection
+        if n == 3:
+            raise KeyError(n)
+        return n
+
+    async def at_once(database, numbers):
+        release.clear()
+        first = asyncio.ensure_future(database.write(lambda _: release.wait()))
+        writes = asyncio.gather(*(database.write(add, n) for n in numbers), return_exceptions=True)
+        await asyncio.sleep(0)
+        release.set()
+        await first
+        return await writes
+
+    with closing(Database(url)) as database:
+        assert repr(await at_once(database, range(1, 6))) == "[1, 2, KeyError(3), 4, 5]"
+        assert await at_once(database, range(6, 30)) == list(range(6, 30))
+    assert query(url, "SELECT n FROM numbers") == [(n,) for n in range(1, 30) if n != 3]
+    assert len({transactions[n] for n in range(6, 30)}) <= 2
+
+
+async def test_a_transaction_that_hangs_does_not_hold_up_later_ones(tmp_path, monkeypatch):
+    release = threading.Event()
+    with closing(Database(f"sqlite:///{tmp_path}/hung.db")) as database:
+        with monkeypatch.context() as patch:
+            patch.setattr(databases, "_TIMEOUT_SECONDS", 0.01)
+            hung = [database.read(lambda _: release.wait()) for _ in range(20)]
+            assert {type(each) for each in await asyncio.gather(*hung, return_exceptions=True)} == {UnavailableError}
+        try:
+            await database.check()
+        finally:
+            release.set()
+
+
+async def test_a_log_is_read_again_only_if_the_stored_one_has_taken_another_course(served, api, database, monkeypatch):
+    monkeypatch.setattr(recent, "_MIN_ENTRIES", 1)
+    api.expect, parsed, from_json = {"rewrites": None}, [], Conversation.from_json
+    monkeypatch.setattr(Conversation, "from_json", lambda *stored: parsed.append(1) or from_json(*stored))
+
+    async def prompts_sent_with(text):
+        assert (await client.ending(await client.say("c", text)))["status"] == "completed"
+        return re.findall(
+            r"prompt-(\w+)", json.dumps([m for m in api.requests[-1].body["messages"] if m["role"] == "user"])
+        )
+
+    def length():
+        return len(query(database, "SELECT 1 FROM warmloop_entries"))
+
+    async with served() as client:
+        await prompts_sent_with("prompt-a")
+        early = length()
+        assert (await prompts_sent_with("prompt-b"), parsed) == (["a", "b"], [])
+
+        with monkeypatch.context() as as_another_worker:
+            as_another_worker.setattr(recent.RecentLogs, "take", lambda *_: (None, 0))
+            as_another_worker.setattr(recent.RecentLogs, "keep", lambda *_: None)
+            await prompts_sent_with("prompt-c")
+        parsed.clear()
+        assert (await prompts_sent_with("prompt-d"), parsed) == (["a", "b", "c", "d"], [])
+
+        query(database, f"DELETE FROM warmloop_entries WHERE position >= {early}")  # as a failover may
+        assert (await prompts_sent_with("prompt-e"), parsed) == (["a", "e"], [1])
+
+
+async def test_the_logs_that_are_kept_are_bounded_in_size_and_age(monkeypatch):
+    monkeypatch.setattr(recent, "_MIN_ENTRIES", 0)
+    logs = recent.RecentLogs(None)
+    for name, share in {"a": 0.4, "b": 0.4, "huge": 2, "c": 0.4}.items():
+        logs.keep(Conversation(name), int(share * recent.MAX_CHARACTERS))
+    assert [name for name in ("a", "b", "huge", "c") if logs.take(name)[0]] == ["b", "c"]
+    monkeypatch.setattr(recent, "LIFETIME_SECONDS", 0)
+    logs.keep(Conversation("old"), 1)
+    assert logs.take("old") == (None, 0)
+
+
+@sqlite_only
+async def test_a_first_prompt_is_logged_even_if_no_request_follows(served, make_agent, database):
+    async with served(make_agent(model="a-gateways-alias", max_cost=1)) as client:
+        assert (await client.ending(await client.say("c", "hello")))["status"] == "failed"
+        assert len((await client.get("/v1/conversations/c")).json()["messages"]) == 1
 
 
 async def test_an_attempt_that_has_been_replaced_starts_no_tool(served, shop, database, monkeypatch):

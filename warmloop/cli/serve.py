@@ -73,7 +73,7 @@ async def serve(
 def _collect_less_often() -> None:
     """What start-up made lasts, and by default the collector runs several times in each run, before its objects die."""
     gc.freeze()
-    gc.set_threshold(10_000)
+    gc.set_threshold(5000, 5, 2)  # full collections come about as often as by default
 
 
 def _log_as_json() -> None:

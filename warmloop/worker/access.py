@@ -24,7 +24,7 @@ TOKEN_VARIABLE = "WARMLOOP_TOKEN"
 _ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
-class RefusalError(HTTPException):
+class HttpError(HTTPException):
     """A request that won't be served, and why."""
 
     def __init__(self, status: int, cause: str) -> None:
@@ -74,16 +74,16 @@ async def call_hook(name: str, hook: Callable[..., object], *arguments: object) 
         raise _unchecked(f"`{name}` raised {type(error).__name__}.") from None
 
 
-def _unchecked(cause: str) -> RefusalError:
+def _unchecked(cause: str) -> HttpError:
     """The server would log an exception's text, which may well quote the credentials."""
     log.error(cause)
-    return RefusalError(503, "the request's credentials could not be checked")
+    return HttpError(503, "the request's credentials could not be checked")
 
 
 async def authenticated(hook: Callable[[Request], object], request: Request) -> Principal:
     """An empty value is a refusal too, or all whom the hook doesn't know would get in and share one principal."""
     if not (principal := await call_hook("authenticate", hook, request)):
-        raise RefusalError(401, "the request's credentials are missing or not valid")
+        raise HttpError(401, "the request's credentials are missing or not valid")
     try:
         return Principal.of(principal)
     except (TypeError, ValueError):
@@ -109,7 +109,7 @@ class BearerToken:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and secrets.compare_digest(given.strip().encode("latin-1"), self._token):
             return OPERATOR
-        raise RefusalError(401, "this needs the worker's token, as `Authorization: Bearer TOKEN`")
+        raise HttpError(401, "this needs the worker's token, as `Authorization: Bearer TOKEN`")
 
 
 def _read_or_generate(file: Path) -> str:

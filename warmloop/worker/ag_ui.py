@@ -20,7 +20,7 @@ from warmloop.runtime.agent import Agent
 from warmloop.tools.threads import in_thread
 from warmloop.worker import conversations as reading
 from warmloop.worker import origins
-from warmloop.worker.access import Principal, RefusalError
+from warmloop.worker.access import HttpError, Principal
 from warmloop.worker.approvals import Approvers
 from warmloop.worker.runs import Submission, run_with_key, unfinished_runs
 from warmloop.worker.schema import Row, conversations
@@ -31,7 +31,7 @@ from warmloop.worker.watch import Watch
 async def serve(request: Request, caller: Principal, agent: Agent, approvers: Approvers, watch: Watch) -> Response:
     given = await read_request(request)
     if not re.fullmatch(NAME, given.thread_id):
-        raise RefusalError(422, f"threadId must match {NAME}")
+        raise HttpError(422, f"threadId must match {NAME}")
     return await respond(given, _Thread(approvers, watch, caller, given), agent)
 
 

@@ -24,13 +24,13 @@ from warmloop.runtime.output import JsonSchema
 from warmloop.tools.content import prompt_content
 from warmloop.tools.threads import in_thread
 from warmloop.worker import conversations, detail, ledger, limits, origins, shapes
-from warmloop.worker.access import OPERATOR, Principal, RefusalError
+from warmloop.worker.access import OPERATOR, HttpError, Principal
 from warmloop.worker.approvals import Approvers
 from warmloop.worker.database import Database
+from warmloop.worker.maintenance import GAUGES
 from warmloop.worker.recent import RecentLogs
 from warmloop.worker.runs import Runs, Submission, delete_conversation
 from warmloop.worker.transactions import UnavailableError
-from warmloop.worker.upkeep import GAUGES
 from warmloop.worker.watch import Watch
 
 
@@ -52,7 +52,7 @@ class Backend:
 async def _backend(request: Request) -> Backend:
     backend: Backend | None = request.app.state.backend
     if backend is None:
-        raise RefusalError(503, "the worker is not running")
+        raise HttpError(503, "the worker is not running")
     return backend
 
 
@@ -81,7 +81,7 @@ def _as_invalid() -> Iterator[None]:
     try:
         yield
     except (ConfigError, ConversationError) as error:
-        raise RefusalError(422, str(error)) from None
+        raise HttpError(422, str(error)) from None
 
 
 def _problems(causes: dict[int, str]) -> dict[int | str, dict[str, Any]]:
@@ -116,7 +116,7 @@ async def check_health() -> shapes.Health:
 async def check_readiness(backend: Running) -> shapes.Health:
     """The database answers, and the worker isn't shutting down."""
     if backend.is_draining:
-        raise RefusalError(503, "the worker is shutting down")
+        raise HttpError(503, "the worker is shutting down")
     await backend.database.check()
     return shapes.Health()
 
@@ -169,8 +169,8 @@ async def get_events(
     """Server-sent events, up to `run_finished`, or to a `run_paused` that still awaits approval."""
     run = await backend.database.read(conversations.find_run, caller, run_id)
     if last_event_id > run.last_event:
-        raise RefusalError(422, f"Last-Event-ID is {last_event_id}, and the run has had {run.last_event} events")
-    if last_event_id == run.last_event and run.status not in ("queued", "running", "approval_required"):
+        raise HttpError(422, f"Last-Event-ID is {last_event_id}, and the run has had {run.last_event} events")
+    if last_event_id == run.last_event and run.status not in shapes.UNFINISHED:
         return Response(status_code=204)  # which stops a browser from connecting again
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
     return StreamingResponse(
@@ -260,7 +260,7 @@ async def import_conversation(
 ) -> shapes.ConversationSummary:
     """Begin a conversation with a Messages API history."""
     if caller != OPERATOR:
-        raise RefusalError(403, "a history holds results of tools, so only the application can import one")
+        raise HttpError(403, "a history holds results of tools, so only the application can import one")
     with _as_invalid():
         past = await in_thread(Conversation.from_messages, body.messages)
     return await origins.add(backend.database, caller, name, past)
@@ -289,14 +289,14 @@ async def speak_ag_ui(request: Request, backend: Running, caller: Caller) -> Res
     try:
         from warmloop.worker import ag_ui
     except ConfigError as error:
-        raise RefusalError(501, str(error)) from None
+        raise HttpError(501, str(error)) from None
     return await ag_ui.serve(request, caller, backend.agent, backend.approvers, backend.watch)
 
 
 @guarded.get("/metrics", include_in_schema=False)
 async def get_metrics(backend: Running, caller: Caller) -> PlainTextResponse:
     if caller != OPERATOR:
-        raise RefusalError(404, "these figures span all principals, so they go to OpenTelemetry only")
+        raise HttpError(404, "these figures span all principals, so they go to OpenTelemetry only")
     backlog, text = await backend.database.read(conversations.backlog), ""
     for field, (dotted, unit, description) in GAUGES.items():
         name = dotted.replace(".", "_") + ("_seconds" if unit == "s" else "")

@@ -15,7 +15,7 @@ from warmloop.conversation.result import ToolCall
 from warmloop.runtime.calls.approvals import decisions_for
 from warmloop.runtime.inputs.options import with_input
 from warmloop.tools.threads import in_thread
-from warmloop.worker.access import Principal, RefusalError, call_hook
+from warmloop.worker.access import HttpError, Principal, call_hook
 from warmloop.worker.database import Database
 from warmloop.worker.origins import load_log
 from warmloop.worker.pages import PagedQuery
@@ -67,27 +67,27 @@ class Approvers:
         owner, ending = Principal(run.principal), json.loads(run.ending)
         decidable = {call.id: call for call in await self._decidable(caller, owner, ending)}
         if caller != owner and not decidable:
-            raise RefusalError(404, "there is no such run")
+            raise HttpError(404, "there is no such run")
         if run.status != "approval_required":
-            raise RefusalError(409, f"the run awaits no approval: it is {run.status}")
+            raise HttpError(409, f"the run awaits no approval: it is {run.status}")
         # The owner sees them all, and could refuse any by steering.
         visible = {call["id"] for call in ending["pending"]} if caller == owner else decidable.keys()
         if unknown := answers.keys() - visible:
-            raise RefusalError(409, f"no call awaits approval under the id {min(unknown)[:200]!r}")
+            raise HttpError(409, f"no call awaits approval under the id {min(unknown)[:200]!r}")
 
         signed = {call_id: _signed(answer, caller) for call_id, answer in answers.items()}
         for call_id, verdict in signed.items():
             if not verdict.get("approved"):
                 continue
             if call_id in ending.get("for_client", ()):
-                raise RefusalError(409, f"the call {call_id} awaits a result from its client, and no approval")
+                raise HttpError(409, f"the call {call_id} awaits a result from its client, and no approval")
             if call_id not in decidable:
-                raise RefusalError(403, f"you may not approve the call {call_id}")
+                raise HttpError(403, f"you may not approve the call {call_id}")
             changed = verdict.get("arguments")
             if changed is not None and not await self._may(
                 caller, owner, replace(decidable[call_id], arguments=changed)
             ):
-                raise RefusalError(403, f"you may not approve the call {call_id} with these arguments")
+                raise HttpError(403, f"you may not approve the call {call_id} with these arguments")
         if any(verdict.get("arguments") is not None for verdict in signed.values()):
             await self._check_arguments(run, signed)
         await self.database.write(self.runs.approve, owner, run_id, run.ending, signed)
@@ -100,7 +100,7 @@ class Approvers:
         try:
             await in_thread(decisions_for, conversation, approvals, conversation.state.terms, time.time())
         except ConversationError as error:
-            raise RefusalError(422, str(error)) from None
+            raise HttpError(422, str(error)) from None
 
     async def _decidable(self, caller: Principal, owner: Principal, ending: Json) -> list[ToolCall]:
         calls = (
@@ -118,7 +118,7 @@ class Approvers:
 def _find(connection: sa.Connection, run_id: str) -> Row:
     if run := connection.execute(_RUN, {"run": run_id}).first():
         return run
-    raise RefusalError(404, "there is no such run")
+    raise HttpError(404, "there is no such run")
 
 
 def _signed(answer: bool | str | Json, caller: Principal) -> Json:

@@ -96,7 +96,7 @@ class Attempt:
         self._stopped_by = self._stopped_by or cause
         self._scope.cancel()
 
-    async def make(self) -> None:
+    async def run(self) -> None:
         runs, ending = self._resources.runs, None
         with suppress(SupersededError, UnavailableError), self._scope:
             ending = await self._claim_and_run()
@@ -118,7 +118,7 @@ class Attempt:
                 run, progress, events = await self._write(journal.claim, self._job, math.inf)
             if run and progress:
                 self._resources.watch.publish(run.id, events)
-                return await self._run(run, progress)
+                return await self._run_traced(run, progress)
         # The run is under way already. If the job is still ours, its last attempt died. If not, this worker was
         # frozen, and another has taken the run over.
         if run is not None and await self._persist(lambda: self._resources.runs.engine.owns(self._job)):
@@ -130,13 +130,13 @@ class Attempt:
             task_status.started()
             await self._has_advanced.wait()
 
-    async def _run(self, run: Row, progress: Progress) -> Ending:
+    async def _run_traced(self, run: Row, progress: Progress) -> Ending:
         self._progress = progress
         token = otel_context.attach(TraceContextTextMapPropagator().extract(json.loads(run.trace)))
         structlog.contextvars.bind_contextvars(conversation_id=run.conversation, run_id=run.id)
         try:
             with self._resources.watch.over(run.id, self._check_state):
-                ending = await self._converse(run)
+                ending = await self._run_agent(run)
         except (SupersededError, UnavailableError):
             raise
         except Exception as error:
@@ -148,7 +148,7 @@ class Attempt:
         log.info("The run stopped.", status=ending.status, attempt=run.attempts + 1)
         return ending
 
-    async def _converse(self, run: Row) -> Ending:
+    async def _run_agent(self, run: Row) -> Ending:
         self._conversation, self._characters = await self._load(run)
         given = json.loads(run.input or "{}")
         await self._bring_up_to_date(run, has_prompt="content" in given)

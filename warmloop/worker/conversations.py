@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from warmloop.conversation.errors import ConfigError
 from warmloop.conversation.log import Conversation
 from warmloop.worker import schema
-from warmloop.worker.access import Principal, RefusalError
+from warmloop.worker.access import HttpError, Principal
 from warmloop.worker.database import Database
 from warmloop.worker.pages import PagedQuery
 from warmloop.worker.schema import Now, Row, conversations, entries, events, runs
@@ -82,7 +82,7 @@ def page(connection: sa.Connection, principal: Principal, after: str, limit: int
 def find(connection: sa.Connection, principal: Principal, name: str) -> Row:
     if row := connection.execute(CONVERSATION_BY_NAME, {"owner": principal.owner, "name": name}).first():
         return row
-    raise RefusalError(404, "there is no such conversation")
+    raise HttpError(404, "there is no such conversation")
 
 
 def exists(connection: sa.Connection, log_id: str) -> bool:
@@ -92,7 +92,7 @@ def exists(connection: sa.Connection, log_id: str) -> bool:
 def find_run(connection: sa.Connection, principal: Principal, run_id: str) -> Row:
     if run := _RUN_BY_ID.first(connection, {"owner": principal.owner, "run": run_id}):
         return run
-    raise RefusalError(404, "there is no such run")
+    raise HttpError(404, "there is no such run")
 
 
 def describe(run: Mapping[str, Any]) -> Run:

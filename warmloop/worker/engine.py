@@ -42,8 +42,8 @@ class Engine:
         self._url = database.url.render_as_string(hide_password=False)
         self.is_taking_jobs = False
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._next_look: asyncio.TimerHandle | None = None
-        self._looked_at = 0.0
+        self._next_poll: asyncio.TimerHandle | None = None
+        self._polled_at = 0.0
         self._expects_job = False
         """One was added here since the last began, so the engine may be about to start it."""
         # Unlike the engine proper, a client raises in an outage instead of waiting for its end.
@@ -110,7 +110,7 @@ class Engine:
                 raise UnavailableError(f"{error}; a pooler must allow three connections to the server") from error
             DBOS.migrate(postgres.with_our_settings(self._database.url).render_as_string(hide_password=False))
 
-    def _connect_patiently(self) -> Any:
+    def _connect_when_back(self) -> Any:
         """Wait out an outage here. The engine's own retries back off to a minute, and would hold up an exit.
 
         These connections only note that a job began or ended. If a power cut loses that, the job is started again, and
@@ -125,7 +125,7 @@ class Engine:
             time.sleep(_POLL_SECONDS)
 
     def _config(self) -> DBOSConfig:
-        pooling = {"creator": self._connect_patiently, "pool_pre_ping": True, "pool_size": 4, "max_overflow": 4}
+        pooling = {"creator": self._connect_when_back, "pool_pre_ping": True, "pool_size": 4, "max_overflow": 4}
         return {
             "name": _NAME,
             "application_version": _VERSION,
@@ -144,25 +144,25 @@ class Engine:
     async def stop(self, seconds: float) -> None:
         """Take no more jobs, and wait this long for those under way. Any that are left stay in this worker's name."""
         self.is_taking_jobs = False
-        patience = round(seconds) + _STOP_SECONDS if self._tasks or self._expects_job else 0
+        timeout = round(seconds) + _STOP_SECONDS if self._tasks or self._expects_job else 0
         with anyio.CancelScope(shield=True):
-            await in_thread(partial(DBOS.destroy, destroy_registry=True, workflow_completion_timeout_sec=patience))
+            await in_thread(partial(DBOS.destroy, destroy_registry=True, workflow_completion_timeout_sec=timeout))
 
     def _free_slot(self, loop: asyncio.AbstractEventLoop, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
         loop.call_soon_threadsafe(self.wake)
 
     def wake(self) -> None:
-        """Look at the queue. Other workers do so at their next poll.
+        """Poll the queue ahead of its interval. Other workers keep to theirs.
 
-        A look costs much the same however many jobs it finds, so a busy worker pauses between them.
+        A poll costs much the same however many jobs it finds, so a busy worker pauses between them.
         """
-        if not self._next_look:
+        if not self._next_poll:
             loop, pause = asyncio.get_running_loop(), min(_PAUSE_PER_JOB * len(self._tasks), _LONGEST_PAUSE)
-            self._next_look = loop.call_at(self._looked_at + pause, self._look)
+            self._next_poll = loop.call_at(self._polled_at + pause, self._poll)
 
-    def _look(self) -> None:
-        self._next_look, self._looked_at = None, asyncio.get_running_loop().time()
+    def _poll(self) -> None:
+        self._next_poll, self._polled_at = None, asyncio.get_running_loop().time()
         if self.is_taking_jobs:
             DBOS.wake_queue(_NAME)
 
@@ -212,10 +212,10 @@ def _route_logs() -> None:
     logger = logging.getLogger("dbos")
     if not logger.handlers:
         logger.addHandler(logging.NullHandler())
-        logger.addFilter(_is_news)
+        logger.addFilter(_is_worth_logging)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     # It looks for our database in the one called `postgres`, which a pooler needn't serve.
     if record.getMessage().startswith("Could not connect to postgres database to verify"):
         return False

@@ -3,7 +3,7 @@
 from starlette.requests import Request
 from starlette.types import Message, Receive
 
-from warmloop.worker.access import RefusalError
+from warmloop.worker.access import HttpError
 
 MAX_JSON_VALUES = 10_000
 MAX_HEADERS = 200
@@ -12,23 +12,23 @@ MAX_QUERY_BYTES = 2048
 
 def check_head(request: Request) -> None:
     if len(request.scope["headers"]) > MAX_HEADERS:
-        raise RefusalError(431, f"the request has more than {MAX_HEADERS} headers")
+        raise HttpError(431, f"the request has more than {MAX_HEADERS} headers")
     if len(request.scope["query_string"]) > MAX_QUERY_BYTES:
-        raise RefusalError(414, f"the query is over the limit of {MAX_QUERY_BYTES} bytes")
+        raise HttpError(414, f"the query is over the limit of {MAX_QUERY_BYTES} bytes")
 
 
 def bounded_body(request: Request, max_bytes: int) -> Receive:
     """The request's `receive`, which gives the body in one piece, if that is within the limits."""
     too_large = f"the body is over the limit of {max_bytes} bytes"
     if int(request.headers.get("content-length", 0)) > max_bytes:
-        raise RefusalError(413, too_large)
+        raise HttpError(413, too_large)
 
     async def receive() -> Message:
         body = bytearray()
         while (message := await request.receive())["type"] == "http.request":
             body += message.get("body", b"")
             if len(body) > max_bytes:
-                raise RefusalError(413, too_large)
+                raise HttpError(413, too_large)
             if not message.get("more_body"):
                 return {**message, "body": _checked(bytes(body))}
         return message
@@ -38,9 +38,9 @@ def bounded_body(request: Request, max_bytes: int) -> Receive:
 
 def _checked(body: bytes) -> bytes:
     if b"\0" in body:  # Python would read it as UTF-16 or UTF-32, whose values we can't count
-        raise RefusalError(400, "the body must be JSON in UTF-8")
+        raise HttpError(400, "the body must be JSON in UTF-8")
     if _has_too_many_values(body):
-        raise RefusalError(413, f"the body has more than {MAX_JSON_VALUES} JSON values")
+        raise HttpError(413, f"the body has more than {MAX_JSON_VALUES} JSON values")
     return body
 
 

@@ -10,7 +10,7 @@ from warmloop.conversation.errors import ConversationError
 from warmloop.conversation.log import Conversation
 from warmloop.tools.threads import in_thread
 from warmloop.worker import conversations as reading
-from warmloop.worker.access import Principal, RefusalError
+from warmloop.worker.access import HttpError, Principal
 from warmloop.worker.database import Database
 from warmloop.worker.schema import Now, conversations, entries
 from warmloop.worker.shapes import ConversationSummary
@@ -28,7 +28,7 @@ def log_id_for(name: str) -> str:
 
 async def load_log(database: Database, log_id: str) -> Conversation:
     if not (stored := await database.read(reading.stored_log, log_id)):
-        raise RefusalError(404, "there is no such conversation")
+        raise HttpError(404, "there is no such conversation")
     return await in_thread(Conversation.from_json, *stored)
 
 
@@ -44,7 +44,7 @@ async def fork(
     try:
         forked = await in_thread(lambda: conversation.fork(before=before))
     except ConversationError as error:
-        raise RefusalError(422, str(error)) from None
+        raise HttpError(422, str(error)) from None
     return await add(database, principal, name, forked)
 
 
@@ -53,7 +53,7 @@ def insert(connection: sa.Connection, principal: Principal, name: str, log: NewL
     try:
         connection.execute(conversations.insert().values(created_at=Now()), row)
     except sa.exc.IntegrityError as error:
-        raise RefusalError(409, "a conversation with this id exists already") from error
+        raise HttpError(409, "a conversation with this id exists already") from error
     if rows := [{"conversation": log.id, "position": n, "entry": line} for n, line in enumerate(log.lines)]:
         connection.execute(entries.insert(), rows)
     return ConversationSummary(id=name, created_at=reading.find(connection, principal, name).created_at)

@@ -20,11 +20,11 @@ from warmloop.conversation.result import ToolCall
 from warmloop.conversation.usage import Usage
 from warmloop.worker import conversations as reading
 from warmloop.worker import fairness, journal, steering
-from warmloop.worker.access import Principal, RefusalError
+from warmloop.worker.access import HttpError, Principal
 from warmloop.worker.engine import Engine
 from warmloop.worker.origins import log_id_for
 from warmloop.worker.schema import Now, Row, conversations, entries, events, runs, steers
-from warmloop.worker.shapes import NumberedEvent, RunStatus, as_json
+from warmloop.worker.shapes import UNFINISHED, NumberedEvent, RunStatus, as_json
 from warmloop.worker.statements import Statement
 
 MAX_UNFINISHED_PER_CONVERSATION = 100
@@ -32,7 +32,7 @@ MAX_STALLS = 6
 MAX_CRASHES = 50
 EVENT_LIFETIME_SECONDS = 24 * 3600
 
-_UNFINISHED = sa.or_(*(runs.c.status == status for status in ("queued", "running", "approval_required")))
+_UNFINISHED = sa.or_(*(runs.c.status == status for status in UNFINISHED))
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,15 +68,15 @@ class Runs:
         conversation = _open_conversation(connection, message.principal, message.conversation_name)
         if key and (earlier := run_with_key(connection, key)):
             if earlier.request_digest != request:
-                raise RefusalError(409, "this Idempotency-Key was used for another message")
+                raise HttpError(409, "this Idempotency-Key was used for another message")
             return str(earlier.id)
 
         owner = message.principal.owner
         queued, ahead, last = _COUNTS.values(connection, {"of": conversation, "owner": owner})
         if queued >= self.max_queued:
-            raise RefusalError(429, f"your queue is full, at {self.max_queued} runs")
+            raise HttpError(429, f"your queue is full, at {self.max_queued} runs")
         if ahead >= MAX_UNFINISHED_PER_CONVERSATION:
-            raise RefusalError(429, f"this conversation has {ahead} unfinished runs, which is the limit")
+            raise HttpError(429, f"this conversation has {ahead} unfinished runs, which is the limit")
         priority = None if ahead else fairness.next_priority(connection, owner, has_begun=False)
         row = {
             "id": f"run_{time.time_ns() // 10**6:012x}{secrets.token_hex(10)}",  # so that they sort by age
@@ -94,7 +94,7 @@ class Runs:
         try:
             (_ADD_HELD if ahead else _ADD_FIRST).run(connection, row)
         except sa.exc.IntegrityError as error:
-            raise RefusalError(409, "this Idempotency-Key is being used for another message") from error
+            raise HttpError(409, "this Idempotency-Key is being used for another message") from error
         return str(row["id"])
 
     def approve(
@@ -103,15 +103,15 @@ class Runs:
         """`seen` is the run's ending as it was when the right to decide its calls was checked."""
         run = _locked_for(connection, owner, run_id)
         if run.ending != seen:
-            raise RefusalError(409, "the run has gone on in the meantime")
+            raise HttpError(409, "the run has gone on in the meantime")
         self._queue(connection, run, input=as_json({"approvals": approvals}), ending="{}", waiting_since=Now())
 
     def steer(self, connection: sa.Connection, principal: Principal, run_id: str, steer: Steer) -> None:
         run = _locked_for(connection, principal, run_id)
         if steering.is_repeat(connection, run.id, steer):
             return
-        if run.cancelling or run.status not in ("queued", "running", "approval_required"):
-            raise RefusalError(409, "the run has ended, so send this as a new message")
+        if run.cancelling or run.status not in UNFINISHED:
+            raise HttpError(409, "the run has ended, so send this as a new message")
         steering.add(connection, run.id, steer)
         if run.status == "approval_required":
             self._queue(connection, run, ending="{}", waiting_since=Now())
@@ -188,7 +188,7 @@ def delete_conversation(connection: sa.Connection, principal: Principal, name: s
     """Returns the id of its log. A run under way finds that it can write no more, and stops."""
     conversation = _LOCK_BY_NAME.scalar(connection, {"owner": principal.owner, "name": name})
     if conversation is None:
-        raise RefusalError(404, "there is no such conversation")
+        raise HttpError(404, "there is no such conversation")
     own_runs = sa.select(runs.c.id).where(runs.c.conversation == conversation)
     connection.execute(own_runs.with_for_update()).all()  # waits for any append that has begun
     connection.execute(events.delete().where(events.c.run.in_(own_runs)))
@@ -240,7 +240,7 @@ _locked_by_id = _LockedRun(runs.c.id == sa.bindparam("run"), conversations.c.own
 def _locked_for(connection: sa.Connection, principal: Principal, run_id: str) -> Row:
     if run := _locked_by_id(connection, run=run_id, owner=principal.owner):
         return run
-    raise RefusalError(404, "there is no such run")
+    raise HttpError(404, "there is no such run")
 
 
 def _update(connection: sa.Connection, run: Row, **changes: object) -> None:

@@ -23,24 +23,24 @@ from warmloop.runtime.tasks import background_tasks
 from warmloop.telemetry.logs import get_logger
 from warmloop.tools.threads import in_thread
 from warmloop.worker import ledger, origins
-from warmloop.worker.access import BearerToken, Principal, RefusalError, authenticated
+from warmloop.worker.access import BearerToken, HttpError, Principal, authenticated
 from warmloop.worker.api import Backend, create_app
 from warmloop.worker.approvals import Approvers, MayApprove
 from warmloop.worker.attempt import Attempt, WorkerResources
 from warmloop.worker.database import DEFAULT_URL, Database
 from warmloop.worker.engine import Engine
+from warmloop.worker.maintenance import Maintenance
 from warmloop.worker.migration import migrate
 from warmloop.worker.recent import RecentLogs
 from warmloop.worker.runs import Runs
 from warmloop.worker.shapes import NAME, Spending
 from warmloop.worker.threads import ThreadPools, share_one_heap
 from warmloop.worker.transactions import UnavailableError
-from warmloop.worker.upkeep import Upkeep
 from warmloop.worker.watch import Watch
 
 log = get_logger(__name__)
 
-_GOODBYE_SECONDS = 2
+_DEREGISTER_SECONDS = 2
 
 
 def _principal_as_context(principal: Any) -> RunOptions[Any]:
@@ -107,8 +107,8 @@ class Worker(anyio.AsyncContextManagerMixin):
         engine, watch = Engine(database), Watch(database)
         runs = Runs(engine, self.max_queued)
         recent = RecentLogs(database)
-        upkeep, resources = (
-            Upkeep(database, runs, recent),
+        maintenance, resources = (
+            Maintenance(database, runs, recent),
             WorkerResources(self.agent, self.run_options, database, runs, watch, recent),
         )
         async with AsyncExitStack() as stack:
@@ -117,19 +117,19 @@ class Worker(anyio.AsyncContextManagerMixin):
             backend = Backend(identify, database, runs, approvers, watch, recent, self.max_body_bytes, self.agent)
             with database.transaction(writes=True) as connection:
                 migrate(connection)
-                upkeep.register(connection)
+                maintenance.register(connection)
             self._database = database  # ahead of the first job, whose `run_options` may ask for usage
             stack.callback(setattr, self, "_database", None)
             await stack.enter_async_context(self.agent)
             stack.enter_context(self._threads.installed())
-            stack.push_async_callback(_say_goodbye, database, upkeep)
+            stack.push_async_callback(_deregister, database, maintenance)
             tasks = await stack.enter_async_context(background_tasks())
-            tasks.start_soon(upkeep.beat_forever)
+            tasks.start_soon(maintenance.beat_forever)
             tasks.start_soon(watch.poll_forever)
             await stack.enter_async_context(
                 engine.launched(lambda job: self._work(resources, backend, job), self.concurrency)
             )
-            tasks.start_soon(upkeep.tend_forever)
+            tasks.start_soon(maintenance.run_forever)
             self._app.state.backend, self._drained = backend, anyio.Event()
             try:
                 yield self
@@ -145,7 +145,7 @@ class Worker(anyio.AsyncContextManagerMixin):
         past = await in_thread(Conversation.from_messages, messages)
         try:
             await origins.add(database, Principal.of(principal), id, past)
-        except RefusalError as error:
+        except HttpError as error:
             raise ConversationError(error.detail) from None
 
     async def usage(self, principal: Any, *, since: datetime | None = None, until: datetime | None = None) -> Spending:
@@ -190,7 +190,7 @@ class Worker(anyio.AsyncContextManagerMixin):
         self._attempts.add(attempt)
         try:
             with self._threads.one_for_this_task():
-                await attempt.make()
+                await attempt.run()
         finally:
             self._attempts.remove(attempt)
 
@@ -202,6 +202,6 @@ class Worker(anyio.AsyncContextManagerMixin):
         return token
 
 
-async def _say_goodbye(database: Database, upkeep: Upkeep) -> None:
-    with anyio.move_on_after(_GOODBYE_SECONDS, shield=True), suppress(UnavailableError):
-        await database.write_first(upkeep.leave)
+async def _deregister(database: Database, maintenance: Maintenance) -> None:
+    with anyio.move_on_after(_DEREGISTER_SECONDS, shield=True), suppress(UnavailableError):
+        await database.write_first(maintenance.leave)

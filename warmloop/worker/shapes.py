@@ -27,6 +27,7 @@ from warmloop.conversation.result import Status, ToolCall
 from warmloop.conversation.usage import Usage
 
 RunStatus: TypeAlias = Literal["queued", "running", "failed", "cancelled", Status]
+UNFINISHED = ("queued", "running", "approval_required")
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9._:@+=-]{0,127}"
 MAX_RESULT_BYTES = 128 * 1024

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from warmloop.conversation.encoding import digest
 from warmloop.conversation.entries import Steer
 from warmloop.conversation.log import entry_from_json, entry_to_json
-from warmloop.worker.access import RefusalError
+from warmloop.worker.access import HttpError
 from warmloop.worker.schema import Row, entries, runs, steers
 from warmloop.worker.statements import Statement
 
@@ -28,7 +28,7 @@ def waiting(connection: sa.Connection, run_id: str) -> list[Steer]:
 def is_repeat(connection: sa.Connection, run_id: str, steer: Steer) -> bool:
     query = sa.select(steers.c.request_digest).where(_OF_RUN, steers.c.key == steer.key)
     if (earlier := connection.scalar(query, {"of_run": run_id})) not in (None, digest(steer.content)):
-        raise RefusalError(409, "this Idempotency-Key was used for another message")
+        raise HttpError(409, "this Idempotency-Key was used for another message")
     return earlier is not None
 
 
@@ -36,7 +36,7 @@ def add(connection: sa.Connection, run_id: str, steer: Steer) -> None:
     counts = sa.select(sa.func.count(), sa.func.count(steers.c.entry)).where(_OF_RUN)
     number, unlogged = connection.execute(counts, {"of_run": run_id}).one()
     if unlogged >= MAX_WAITING:
-        raise RefusalError(429, f"this run has {unlogged} messages waiting, which is the limit")
+        raise HttpError(429, f"this run has {unlogged} messages waiting, which is the limit")
     row = {"run": run_id, "key": steer.key, "number": number, "request_digest": digest(steer.content)}
     connection.execute(steers.insert(), row | {"entry": entry_to_json(steer)})
 

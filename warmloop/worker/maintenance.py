@@ -23,7 +23,7 @@ log = get_logger(__name__)
 
 BEAT_SECONDS = 1.0
 LAPSE_SECONDS = 8.0
-_CENSUS_SECONDS = 30.0
+_FULL_CHECK_SECONDS = 30.0
 _PRUNE_SECONDS = 2.0
 
 GAUGES = {
@@ -33,7 +33,7 @@ GAUGES = {
 }
 
 
-class Upkeep:
+class Maintenance:
     _latest: Backlog | None = None
     """Kept on the class: a gauge can't be unregistered, so the first worker's must report for any later one."""
 
@@ -41,9 +41,9 @@ class Upkeep:
         self._recent = recent
         self._database, self._runs, self._engine = database, runs, runs.engine
         self._own_row = workers.c.id == self._engine.worker_id
-        self._judges_from: float = -math.inf
-        self._next_census: float = -math.inf
-        self._is_cut_off = False
+        self._takes_over_from: float = -math.inf
+        self._next_full_check: float = -math.inf
+        self._is_disconnected = False
 
     def register(self, connection: sa.Connection) -> None:
         if self._database.file:
@@ -57,7 +57,7 @@ class Upkeep:
     async def beat_forever(self) -> None:
         await _every(BEAT_SECONDS, self._keep_alive)
 
-    async def tend_forever(self) -> None:
+    async def run_forever(self) -> None:
         for field, (name, unit, description) in GAUGES.items():
             metrics.get_meter("warmloop").create_observable_gauge(name, [_observer(field)], unit, description)
         try:
@@ -66,7 +66,7 @@ class Upkeep:
                 tasks.start_soon(_every, _PRUNE_SECONDS, self.prune)
                 tasks.start_soon(_every, _PRUNE_SECONDS, self._measure)
         finally:
-            Upkeep._latest = None
+            Maintenance._latest = None
 
     def _beat(self, connection: sa.Connection) -> None:
         if not connection.execute(workers.update().where(self._own_row).values(seen_at=Now())).rowcount:
@@ -76,27 +76,27 @@ class Upkeep:
         try:
             await self._database.write_first(self._beat)
         except UnavailableError as error:
-            if not self._is_cut_off:
+            if not self._is_disconnected:
                 log.warning("Runs are on hold: %s", error)
-            self._is_cut_off = True
+            self._is_disconnected = True
             return
-        if self._is_cut_off:
+        if self._is_disconnected:
             log.info("The database is back.")
             # After an outage every heartbeat is old, and the living need time to show it.
-            self._judges_from, self._is_cut_off = anyio.current_time() + LAPSE_SECONDS, False
+            self._takes_over_from, self._is_disconnected = anyio.current_time() + LAPSE_SECONDS, False
 
     async def _take_over(self) -> None:
         now = anyio.current_time()
-        if self._is_cut_off or now < self._judges_from or not self._engine.is_taking_jobs:
+        if self._is_disconnected or now < self._takes_over_from or not self._engine.is_taking_jobs:
             return
-        # Look now and then even if no heartbeat has lapsed. A worker that was struck off while frozen can take a job
+        # Look now and then even if no heartbeat has lapsed. A worker that was removed while frozen can take a job
         # and die before its next beat, which leaves no row to lapse.
-        if now >= self._next_census or await self._database.read(_has_lapsed_worker):
+        if now >= self._next_full_check or await self._database.read(_has_lapsed_worker):
             busy = await self._engine.busy_workers()
-            self._next_census = -math.inf
-            if dead := busy - await self._database.write(_strike_off_lapsed) - {self._engine.worker_id}:
+            self._next_full_check = -math.inf
+            if dead := busy - await self._database.write(_remove_lapsed) - {self._engine.worker_id}:
                 log.warning("Took over the runs of dead workers.", runs=await self._engine.take_over(dead))
-            self._next_census = now + _CENSUS_SECONDS
+            self._next_full_check = now + _FULL_CHECK_SECONDS
 
     async def prune(self) -> None:
         self._recent.trim()
@@ -107,11 +107,11 @@ class Upkeep:
             pass
 
     async def _measure(self) -> None:
-        Upkeep._latest = await self._database.read(backlog)
+        Maintenance._latest = await self._database.read(backlog)
 
 
 def _observer(field: str) -> Callable[[object], Iterable[Observation]]:
-    return lambda _: [Observation(getattr(latest, field))] if (latest := Upkeep._latest) else []
+    return lambda _: [Observation(getattr(latest, field))] if (latest := Maintenance._latest) else []
 
 
 _LAPSED = workers.c.seen_at < Now() - LAPSE_SECONDS
@@ -121,18 +121,18 @@ def _has_lapsed_worker(connection: sa.Connection) -> bool:
     return bool(connection.scalar(sa.select(sa.exists().where(_LAPSED))))
 
 
-def _strike_off_lapsed(connection: sa.Connection) -> set[str]:
+def _remove_lapsed(connection: sa.Connection) -> set[str]:
     """Returns the living."""
     connection.execute(workers.delete().where(_LAPSED))
     return set(connection.scalars(sa.select(workers.c.id)))
 
 
-async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+async def _every(seconds: float, task: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
-            await chore()
+            await task()
         except UnavailableError:
             pass  # the heartbeat reports it, once
         except Exception:
-            log.exception("A chore failed, and will be tried again.")
+            log.exception("A task failed, and will be tried again.")
         await anyio.sleep(seconds)
