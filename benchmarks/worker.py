@@ -157,8 +157,8 @@ async def measure_long_conversations(worker: Process, api: Emulator) -> None:
     for pair in range(PAIRS):
         for nth in seconds:
             await converse(f"long{pair}-{nth}", nth - 20)
-        for nth in (40, 400, 400, 40):
-            seconds[nth] += await converse(f"long{pair}-{nth}", 20)
+        for nth in (40, 400, 400, 40) * 5:
+            seconds[nth] += await converse(f"long{pair}-{nth}", 4)
     early, late = (1000 * each / (40 * PAIRS) for each in seconds.values())
     report("CPU for the 400th run, and the 40th", f"{late:.1f} ms, against {early:.1f}: {late / early:.2f} times")
 

@@ -25,7 +25,12 @@ def _is_running(owner: sa.ColumnElement[str]) -> sa.Exists:
 _OWNER = sa.bindparam("owner", type_=sa.Text)
 _IS_SAME_KIND = (runs.c.attempts > 0) == sa.bindparam("has_begun", type_=sa.Boolean)
 _OWN = sa.select(runs.c.priority).where(runs.c.status == "queued", runs.c.owner == _OWNER, runs.c.priority > 0)
-_NEXT = sa.select(runs.c.priority).where(runs.c.priority >= _FIRST_ROUND).order_by(runs.c.priority).limit(1)
+_NEXT = (
+    sa.select(runs.c.priority)
+    .where(runs.c.priority >= _FIRST_ROUND)
+    .order_by(runs.c.priority, runs.c.waiting_since)
+    .limit(1)
+)
 _QUEUE = Statement(
     sa.select(
         _NEXT.scalar_subquery(),
