@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from itertools import product
 
 import anyio
 import httpx2
@@ -10,10 +11,10 @@ import pytest
 from worker_agent import TOOLS
 from worker_kit import Client, query, until
 
-from warmloop import ConfigError, WarmloopError, tool
-from warmloop.conversation.entries import Decision
+from warmloop import Bill, ConfigError, Usage, WarmloopError, tool
+from warmloop.conversation.entries import Decision, SideRequest
 from warmloop.testing import Reply, Say, Use
-from warmloop.worker import Worker, fairness, stored_conversations
+from warmloop.worker import Worker, fairness, journal, ledger, stored_conversations
 from warmloop.worker.access import Principal
 from warmloop.worker.database import Database
 from warmloop.worker.engine import Engine
@@ -164,7 +165,7 @@ async def test_a_bad_verdict_or_a_failing_hook_decides_nothing(team, refund, cap
             '{"arguments": {}}': "approved: Field required",
             '{"blocks": []}': "approved: Field required",
             '{"approved": false, "arguments": {}}': "refused takes no arguments",
-            '{"approved": true, "arguments": {"amount": "lots"}}': "can't be used",
+            '{"approved": true, "arguments": {"amount": "5"}}': "can't be used",
             '{"approved": true, "arguments": [1]}': "arguments: Input should be a valid dictionary",
             '{"approved": true, "arguments": {"amount": NaN}}': "no such number",
             '{"approved": true, "arguments": {"a": ' + "[" * 300 + "]" * 300 + "}}": "nested more than 64 deep",
@@ -242,9 +243,9 @@ async def test_principals_with_backlogs_take_turns(team, shop, database):
         await until(lambda: len(shop.calls) == 11)
         assert query(database, "SELECT id FROM warmloop_runs WHERE priority IS NOT NULL") == []
     order = [call.plan.split()[-1] for call in shop.calls[1:]]
-    rounds = [set(order[start:end]) for start, end in [(0, 2), (2, 5), (5, 7), (7, 10)]]
-    assert rounds == [{"bob0", "cy0"}, {"ann0", "bob1", "wire"}, {"ann1", "bob2"}, {"ann2", "ann3", "ann4"}]
-    assert order[7:] == sorted(order[7:])
+    rounds = [set(order[start:end]) for start, end in [(0, 2), (2, 3), (3, 6), (6, 8), (8, 10)]]
+    assert rounds == [{"bob0", "cy0"}, {"ann0"}, {"ann1", "bob1", "wire"}, {"ann2", "bob2"}, {"ann3", "ann4"}]
+    assert order[8:] == sorted(order[8:])
 
 
 async def test_newcomers_do_not_pass_a_principal_who_has_no_slot(team, shop, database):
@@ -255,7 +256,47 @@ async def test_newcomers_do_not_pass_a_principal_who_has_no_slot(team, shop, dat
         await until(lambda: shop.calls)
         ids = [await client(name).say("c", "hello") for name in ("ann", "cy", "dee")]
         priorities = dict(query(database, "SELECT id, priority FROM warmloop_runs"))
-    assert [priorities[each] for each in ids] == [fairness._FIRST_ROUND] * 3
+    assert [priorities[each] - fairness._FIRST_ROUND for each in ids] == [0, 1, 1]
+
+
+async def test_principals_who_queue_one_run_at_a_time_do_not_starve_a_backlog(team, shop, database):
+    shop.hold("fetch")
+    worker, client = team(concurrency=1)
+    async with worker:
+        await client("dee").say("c", "fetch")
+        await until(lambda: shop.calls)
+        for n in range(3):
+            await client("ann").say(f"c{n}", f"charge ann{n}")
+        for name, n in product(("bob", "cy"), range(5)):
+            await client(name).say("c", f"charge {name}{n}")
+        shop.release("fetch")
+        await until(lambda: len(shop.calls) == 14)
+    order = [call.plan.split()[-1] for call in shop.calls]
+    assert order.index("ann2") < min(order.index("bob3"), order.index("cy3"))
+
+
+@sqlite_only
+async def test_a_call_on_which_the_hook_fails_hides_no_other(team, refund):
+    worker, client = team([refund], may_approve=lambda caller, owner, call: 10 / call.arguments["amount"] > 1)
+    ann = client("ann")
+    async with worker:
+        await ann.ending(await ann.say("a", "0"))
+        assert (await client("lead").get("/v1/approvals")).status_code == 503
+        run = await ann.ending(await ann.say("b", "5"))
+        assert [each["id"] for each in (await awaiting(client("lead")))["runs"]] == [run["id"]]
+
+
+async def test_a_provisional_bill_that_is_written_twice_is_counted_once(team, database):
+    async with team()[0]:
+        pass
+    ann, entry = Principal.of("ann"), SideRequest("discarded", Bill(time.time(), Usage(), 0.25, 0))
+    with closing(Database(database)) as other, other.transaction(writes=True) as connection:
+        Runs(Engine(other), 9).submit(connection, Submission(ann, "c", "Hello", None, {}))
+        job = connection.exec_driver_sql("SELECT job FROM warmloop_runs").scalar()
+        before = journal.claim(connection, job, 9).progress
+        for _ in range(2):
+            journal.append(connection, before, [], [], [], 0.1, entry)
+        assert ledger.spending(connection, ann, None, None).cost == 0.25
 
 
 async def test_spending_outlives_deletion_and_is_not_copied_by_forks(team, api):

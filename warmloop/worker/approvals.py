@@ -39,27 +39,30 @@ class Approvers:
     runs: Runs
 
     async def awaiting(self, caller: Principal, after: str, limit: int) -> ApprovalPage:
-        """Only the hook knows whose calls a caller may see, so it is asked about each until the page is full."""
+        """Only the hook knows whose calls a caller may see, so it is asked about each until the page is full.
+
+        A run on which it fails must not hide the others, so that is an error only if there is nothing else to show.
+        """
         query, listed = _ALL_PAUSED if self.may_approve else _OWN_PAUSED, list[PausedRun]()
+        failure: HttpError | None = None
         while True:
             page = await self.database.read(query.page, {"owner": caller.owner}, after)
             for row, text in page.rows:
                 owner, after = Principal(row.principal), row.key
-                if not (calls := await self._decidable(caller, owner, json.loads(text))):
-                    continue
-                if len(listed) == limit:
+                try:
+                    calls = await self._decidable(caller, owner, json.loads(text))
+                except HttpError as error:
+                    calls, failure = [], error
+                if calls and len(listed) == limit:
                     return ApprovalPage(runs=listed, next=listed[-1].id)
-                listed.append(
-                    PausedRun(
-                        id=row.key,
-                        conversation_id=row.name,
-                        owner=owner.value,
-                        pending=calls,
-                        created_at=row.created_at,
-                    )
-                )
+                if calls:
+                    where = {"id": row.key, "conversation_id": row.name, "created_at": row.created_at}
+                    listed.append(PausedRun(**where, owner=owner.value, pending=calls))
             if not page.is_full:
-                return ApprovalPage(runs=listed, next=None)
+                break
+        if failure and not listed:
+            raise failure
+        return ApprovalPage(runs=listed, next=None)
 
     async def decide(self, caller: Principal, run_id: str, answers: Mapping[str, bool | str | Json]) -> None:
         """Queue a paused run with verdicts, or with the results of client tools, as `with_input` takes them."""
@@ -83,13 +86,11 @@ class Approvers:
                 raise HttpError(409, f"the call {call_id} awaits a result from its client, and no approval")
             if call_id not in decidable:
                 raise HttpError(403, f"you may not approve the call {call_id}")
-            changed = verdict.get("arguments")
-            if changed is not None and not await self._may(
-                caller, owner, replace(decidable[call_id], arguments=changed)
-            ):
-                raise HttpError(403, f"you may not approve the call {call_id} with these arguments")
-        if any(verdict.get("arguments") is not None for verdict in signed.values()):
+        if edits := {key: each["arguments"] for key, each in signed.items() if each.get("arguments") is not None}:
             await self._check_arguments(run, signed)
+        for call_id, arguments in edits.items():
+            if not await self._may(caller, owner, replace(decidable[call_id], arguments=arguments)):
+                raise HttpError(403, f"you may not approve the call {call_id} with these arguments")
         await self.database.write(self.runs.approve, owner, run_id, run.ending, signed)
         self.runs.engine.wake()
 

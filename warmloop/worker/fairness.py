@@ -1,8 +1,8 @@
 """The priority of a run's job, chosen so that principals take turns. The engine starts the lowest first.
 
-This is fair queueing by rounds. A principal's waiting jobs have successive rounds, counted from the one now being
-served, so a newcomer's job falls among the first of another's backlog. Runs that go on after a pause are counted apart
-from new ones, or they would wait behind their own principal's backlog.
+This is fair queueing by rounds. A principal's waiting jobs have successive rounds, counted from the one after that
+being served, so a newcomer's job falls among the first of another's backlog. Runs that go on after a pause are counted
+apart from new ones, or they would wait behind their own principal's backlog.
 """
 
 import sqlalchemy as sa
@@ -25,16 +25,12 @@ def _is_running(owner: sa.ColumnElement[str]) -> sa.Exists:
 _OWNER = sa.bindparam("owner", type_=sa.Text)
 _IS_SAME_KIND = (runs.c.attempts > 0) == sa.bindparam("has_begun", type_=sa.Boolean)
 _OWN = sa.select(runs.c.priority).where(runs.c.status == "queued", runs.c.owner == _OWNER, runs.c.priority > 0)
-_NEXT = (
-    sa.select(runs.c.priority)
-    .where(runs.c.priority >= _FIRST_ROUND)
-    .order_by(runs.c.priority, runs.c.waiting_since)
-    .limit(1)
-)
+_WAITING = runs.alias()
+_CURRENT = sa.select(sa.func.min(_WAITING.c.priority)).where(_WAITING.c.priority >= _FIRST_ROUND).scalar_subquery()
 _QUEUE = Statement(
     sa.select(
-        _NEXT.scalar_subquery(),
-        _NEXT.with_only_columns(_is_running(runs.c.owner).correlate(runs)).select_from(runs).scalar_subquery(),
+        _CURRENT,
+        sa.exists().where(runs.c.priority == _CURRENT, ~_is_running(runs.c.owner).correlate(runs)),
         _OWN.where(_IS_SAME_KIND).order_by(runs.c.priority.desc()).limit(1).scalar_subquery(),
         _is_running(_OWNER),
     )
@@ -44,8 +40,9 @@ _QUEUE = Statement(
 def next_priority(connection: sa.Connection, owner: str, *, has_begun: bool) -> int:
     """Workers that ask at once may get the same answer, and then the earlier job goes first."""
     found = _QUEUE.values(connection, {"owner": owner, "has_begun": has_begun})
-    current_round, is_next_owner_running, own_last, is_running = found
-    # Passing only a principal who has a slot already means that no stream of newcomers can starve a backlog.
-    if is_next_owner_running and own_last is None and not is_running:
+    current_round, is_one_without_slot, own_last, is_running = found
+    # Passing only principals who have a slot already means that no stream of newcomers can starve a backlog.
+    if current_round and not (is_one_without_slot or own_last or is_running):
         return _NEWCOMER
-    return min(max(current_round or _FIRST_ROUND, (own_last or 0) + 1), _LAST_ROUND)
+    # A round that could still be joined would never end while others queue one job after another.
+    return min(max(_FIRST_ROUND, (current_round or 0) + 1, (own_last or 0) + 1), _LAST_ROUND)

@@ -38,7 +38,10 @@ _BEGIN = Statement(
 )
 _ADVANCE = Statement(
     runs.update().where(
-        _OF_JOB, runs.c.log_length == sa.bindparam("had_log"), runs.c.last_event == sa.bindparam("had_event")
+        _OF_JOB,
+        runs.c.log_length == sa.bindparam("had_log"),
+        runs.c.last_event == sa.bindparam("had_event"),
+        runs.c.seconds == sa.bindparam("had_seconds"),
     )
 )
 _DROP_PROVISIONAL = Statement(
@@ -65,6 +68,8 @@ class Progress:
     cost: float | None
     stalls: int
     """Crashes since a tool last succeeded."""
+    seconds: float
+    """Of the run's time. Only this tells apart two writes that hold nothing but a provisional bill."""
     provisional: SideRequest | None = None
     """Stored after the log's end. The other fields leave it out."""
     steers: Sequence[Steer] = ()
@@ -106,7 +111,7 @@ def claim(connection: sa.Connection, job: str, max_stalls: float) -> Claim:
     add_events(connection, run.id, started)
     usage, steers = Usage(**json.loads(run.usage)), steering.waiting(connection, run.id)
     progress = Progress(
-        run.id, run.owner, run.conversation, job, length, number, usage, run.cost, run.stalls, None, steers
+        run.id, run.owner, run.conversation, job, length, number, usage, run.cost, run.stalls, run.seconds, None, steers
     )
     return Claim(run, progress, started)
 
@@ -135,7 +140,7 @@ def append(
     seconds: float,
     provisional: SideRequest | None,
 ) -> Progress:
-    after = before.after(new_entries, len(new_events), provisional)
+    after = replace(before.after(new_entries, len(new_events), provisional), seconds=seconds)
     total = Total.of([after, after.provisional.bill]) if after.provisional else after
     expected = {"of_job": before.job, "had_log": before.log_length, "had_event": before.last_event}
     changes: dict[str, object] = {"log_length": after.log_length, "last_event": after.last_event}
@@ -143,9 +148,9 @@ def append(
     if any(isinstance(entry, Prompt | Decision) for entry in map(innermost, new_entries)):
         changes["input"] = None
 
-    if not _ADVANCE.run(connection, expected | changes):
+    if not _ADVANCE.run(connection, expected | {"had_seconds": before.seconds} | changes):
         run = _FIND.first(connection, {"of_job": before.job})
-        if run and (run.log_length, run.last_event) == (after.log_length, after.last_event):
+        if run and (run.log_length, run.last_event, run.seconds) == (after.log_length, after.last_event, seconds):
             return after
         raise SupersededError("this worker no longer has the run")
     replaced = before.provisional if provisional or lines else None

@@ -17,7 +17,7 @@ import pytest
 
 from warmloop import Agent, ConfigError, ModelError
 from warmloop.runtime.api.pools import separate_by_loop
-from warmloop.testing import Say
+from warmloop.testing import Emulator, Say
 from warmloop.tools.mcp import McpServer
 
 SERVERS = Path(__file__).parents[2] / "servers"
@@ -288,7 +288,7 @@ async def test_many_requests_at_once_keep_to_the_applications_limits(server):
     async with sharded(most=70, most_idle=70) as http:
         await server.burst(http, requests=100, at_once=70)
         assert server.opened == 70
-    async with sharded(most=70, most_idle=10) as http:
+    async with sharded(most=2_000, most_idle=10) as http:
         await server.burst(http, requests=70, at_once=70)
         await server.until(lambda: server.open == 10)
         await server.burst(http, requests=10, at_once=10)
@@ -306,3 +306,12 @@ async def test_with_the_sdks_limits_a_burst_reuses_the_connections_of_the_last_u
         await server.burst(http, requests=1, at_once=1)
         await server.until(lambda: server.open == 1)
     await server.until(lambda: not server.open)
+
+
+async def test_an_open_agent_follows_a_change_of_its_clients_base_url(api):
+    api.script, client = [Say("Old")], api.client()
+    with Emulator([Say("New")]) as other:
+        async with Agent(client=client) as agent:
+            assert (await agent.run("Hello")).text == "Old"
+            client.base_url = other.url
+            assert (await agent.run("Hello")).text == "New"

@@ -53,12 +53,12 @@ async def test_a_callback_can_leave_a_call_to_a_person(payer, paid):
 
 @pytest.mark.parametrize("on_the_spot", [True, False])
 async def test_changed_arguments_are_used_and_the_model_is_told(payer, paid, results, delivery, on_the_spot):
-    edit = Approval(True, arguments={"amount": "400"})
+    edit = Approval(True, arguments={"amount": 400})
     agent = payer(delivery=delivery, approve=(lambda call, context: edit) if on_the_spot else None)
     result = await agent.run("Pay")
     result = result if on_the_spot else await decide(agent, result, edit)
     assert (result.status, paid, result.calls[0].arguments) == ("completed", [{"amount": 400}], {"amount": 400})
-    told = 'Paid.\nThe approver changed this call\'s arguments: amount is "400"; memo is left out.'
+    told = "Paid.\nThe approver changed this call's arguments: amount is 400; memo is left out."
     assert results()[-1] == (told, False)
 
 
@@ -89,7 +89,7 @@ async def test_an_edit_that_a_hook_alters_is_asked_about_again_and_never_reverts
     assert paid == [{"amount": 400}]
 
 
-@pytest.mark.parametrize("arguments", [{"amount": "a lot"}, {}, {"amount": object()}])
+@pytest.mark.parametrize("arguments", [{"amount": "400"}, {}, {"amount": object()}])
 async def test_arguments_that_do_not_fit_are_an_error_and_the_call_still_waits(payer, arguments):
     agent = payer()
     paused = await agent.run("Pay")

@@ -69,6 +69,7 @@ class Endpoint:
         self._rewrites_body = is_bedrock or is_vertex
         # The SDK would join the two for each request. A platform's client and middleware go by the bare path.
         is_plain = type(client) is AsyncAnthropic and not client.middleware
+        self._base_url = client.base_url
         self._messages_url = str(client._prepare_url(_MESSAGES)) if is_plain else _MESSAGES
 
     def secrets(self) -> list[str]:
@@ -80,8 +81,9 @@ class Endpoint:
     ) -> Mapping[str, str]:
         """Feed a whole response to `reader`, and return its headers."""
         with _unlogged(), as_our_errors(self._secrets):
+            url = self._messages_url if self._client.base_url is self._base_url else _MESSAGES  # it can be changed
             events: Events = await self._client.post(
-                self._messages_url, **self._arguments(body, headers), stream=True, stream_cls=Events
+                url, **self._arguments(body, headers), stream=True, stream_cls=Events
             )
             async with events:
                 on_start()

@@ -41,7 +41,9 @@ class ShardedPool:
         self._shards.append(shard := copy(self._original))
         shard._connections, shard._requests = [], []
         # HTTP/2 has few connections to look at, and each shard would open its own.
-        shard._max_connections = self._unassigned if shard._http2 else min(self._unassigned, SHARD_CONNECTIONS)
+        # Under a low limit, a request would often wait for one shard while another had room.
+        is_whole = shard._http2 or self._original._max_connections < DEFAULTS.max_connections
+        shard._max_connections = self._unassigned if is_whole else min(self._unassigned, SHARD_CONNECTIONS)
         self._unassigned -= shard._max_connections
         self._divide_idle_limit()
         return shard

@@ -39,12 +39,12 @@ def _needs_two(function: Callable[..., Any]) -> bool:
     return False
 
 
-def earlier_decision(tool: Tool, call: ToolCall, logged: Call) -> Decision | None:
+def earlier_decision(call: ToolCall, logged: Call) -> Decision | None:
     """A refusal holds for good, and an approval for exactly the arguments that were approved."""
     request, decision = logged.request, logged.decision
     if not (request and decision and decision.approved):
         return decision
-    approved = request.arguments if decision.arguments is None else tool.wire.read(decision.arguments)
+    approved = request.arguments if decision.arguments is None else decision.arguments
     return decision if (request.tool, approved) == (call.tool, call.arguments) else None
 
 
@@ -82,7 +82,8 @@ def _decision(waiting: WaitingCall, verdict: object, is_clients: bool, now: floa
         decision = decided(call.call_id, verdict, now)
         shown = next((found for found in state.tools.known.values() if found.tool == call.tool), None)
         if decision and decision.arguments is not None and shown and "input_schema" in shown.definition:
-            WireTool(shown.name, "", shown.definition["input_schema"]).read(decision.arguments)
+            # They aren't mended, so that whoever allowed them has seen exactly what will run.
+            WireTool(shown.name, "", shown.definition["input_schema"]).check(decision.arguments)
     except (InvalidArgumentsError, TypeError, ValueError, RecursionError) as error:
         raise ConversationError(f"the new arguments for {call.call_id!r} can't be used: {error}") from None
     if decision and decision.approved and is_clients:

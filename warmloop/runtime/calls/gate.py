@@ -75,7 +75,7 @@ async def admit(
     try:
         call = replace(call, arguments=logged.edit.after) if logged.edit else call
         call = replace(call, arguments=plain_copy(await _checked_arguments(run, tool, call)))
-        decision = earlier_decision(tool, call, logged)
+        decision = earlier_decision(call, logged)
         if decision is None and not needs_approval(run.permissions, tool, call, run.context):
             return _cleared(run, tool, call)
         if decision is None and may_ask and tool.id not in run.session.client_tools:
