@@ -172,6 +172,10 @@ class State(Memoizing):
         """Whether the API is in the middle of a turn of its own."""
         return bool(self._server_calls or self._paused)
 
+    def has_child(self, call_id: str) -> bool:
+        """Whether a call is open, and a sub-agent has begun on it."""
+        return call_id in self.calls and bool(self.calls[call_id].nested)
+
     def rewrites_since(self, position: int) -> list[Rewrite]:
         return list(takewhile(lambda each: each.position >= position, reversed(self.rewrites)))[::-1]
 

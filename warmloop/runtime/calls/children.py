@@ -3,7 +3,7 @@
 Nothing about a child is kept outside that log, so any process can go on with it from where it stopped.
 """
 
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -13,34 +13,26 @@ from warmloop.conversation.blocks import is_server_search, text_block
 from warmloop.conversation.calls import ToolCall
 from warmloop.conversation.children import through_last_reply
 from warmloop.conversation.encoding import Json
-from warmloop.conversation.entries import Answer, Entry, Fork, Prompt, Repair, Reply, Start, Terms, innermost
+from warmloop.conversation.entries import Entry, Prompt, Reply, Start, Terms, innermost
 from warmloop.conversation.errors import ModelError
 from warmloop.conversation.events import ChildEvent, Event
 from warmloop.conversation.log import Conversation
 from warmloop.conversation.result import Result
 from warmloop.conversation.usage import Bill, Total
-from warmloop.policies.cache.ttl import request_history
 from warmloop.runtime.api.errors import RequestError
-from warmloop.runtime.cache.refresh import refresh
+from warmloop.runtime.calls.forks import begin_fork, fork_settings, warm_for_forks
 from warmloop.runtime.calls.invocation import Outcome, run_tool
 from warmloop.runtime.calls.results import failure
 from warmloop.runtime.listener import Listeners
 from warmloop.runtime.output import Output
 from warmloop.runtime.run import Parent, Run
 from warmloop.runtime.session import Session, open_session
-from warmloop.runtime.settings import Settings
-from warmloop.runtime.spending import OverBudgetError, Spending
+from warmloop.runtime.spending import Spending
 from warmloop.runtime.store import BillSoFar
 from warmloop.runtime.sub_agent import SubAgent
 from warmloop.tools.tool import ToolError
 
 MAX_DEPTH = 5
-
-_LEFT_TO_THE_ORIGINAL = "The original sees to this call. Don't make it again."
-_FORKS_TASK = (
-    "This call has made a copy of you, and you are that copy. Do its task yourself, and nothing else. Only your last "
-    "message goes back to the original, so put the whole answer in it. The task:\n{}"
-)
 
 
 async def run_child(run: Run, tool: SubAgent, call: ToolCall) -> Outcome | None:
@@ -97,7 +89,7 @@ def _tools_called(entry: Entry) -> list[str]:
 async def _session(run: Run, tool: SubAgent, stack: AsyncExitStack) -> Session:
     parent = run.session.base or run.session
     if tool.agent is None:
-        await _warm_for_forks(run)
+        await warm_for_forks(run)
         return parent
     if session := parent.children.get(tool.agent):
         return session
@@ -105,17 +97,8 @@ async def _session(run: Run, tool: SubAgent, stack: AsyncExitStack) -> Session:
     return await stack.enter_async_context(open_session(tool.agent.as_child_of(parent.settings)))
 
 
-async def _warm_for_forks(run: Run) -> None:
-    """If the cache has lapsed, as during an approval, one request writes the context again and not every fork."""
-    async with run.warming:
-        is_cold = request_history(run.conversation).has_expired(run.settings.clock())
-        if is_cold and len(run.state.pending) > 1:
-            with suppress(ModelError, OverBudgetError):
-                await refresh(run)
-
-
 def _child_run(run: Run, tool: SubAgent, call_id: str, session: Session) -> Run:
-    if _has_begun(run, call_id):
+    if run.state.has_child(call_id):
         conversation = run.conversation.child(call_id)
     else:
         shared = () if tool.agent else through_last_reply(run.conversation.entries)
@@ -123,7 +106,7 @@ def _child_run(run: Run, tool: SubAgent, call_id: str, session: Session) -> Run:
     terms = _terms(run, tool, session, conversation)
     session = session.under(terms)
     if tool.agent is None:
-        session = session.sibling(base=session.base or session, settings=_forks_settings(session.settings, run))
+        session = session.sibling(base=session.base or session, settings=fork_settings(session.settings, run))
     # Rules that match everything, since a resume without any would keep those of the run before.
     permissions = session.settings.narrowed(["*"] if run.permissions.only is None else run.permissions.only)
     denied = (*permissions.denied, *session.client_tools)  # the client wouldn't see a fork's calls
@@ -150,10 +133,6 @@ def _child_run(run: Run, tool: SubAgent, call_id: str, session: Session) -> Run:
     )
 
 
-def _has_begun(run: Run, call_id: str) -> bool:
-    return call_id in run.state.calls and bool(run.state.calls[call_id].nested)
-
-
 def _terms(run: Run, tool: SubAgent, session: Session, conversation: Conversation) -> Terms:
     """Cost and time need no terms of their own: the parent counts the first, and cancels at the second."""
     if tool.agent is None:
@@ -163,39 +142,11 @@ def _terms(run: Run, tool: SubAgent, session: Session, conversation: Conversatio
     return Terms(max_turns=min(limits, default=None), metadata=metadata, overloaded=conversation.state.terms.overloaded)
 
 
-def _forks_settings(settings: Settings[Any], parent: Run) -> Settings[Any]:
-    """Another TTL, or an early rewrite, would lose the cache that a fork is made to read."""
-    compaction = settings.compaction and replace(settings.compaction, early=False)
-    cache = {"cache_ttl": parent.state.ttl or settings.cache_ttl, "compaction": compaction}
-    return settings.for_run({**cache, "max_cost": None, "max_seconds": None})
-
-
 def _begin(child: Run, tool: SubAgent, call: ToolCall) -> Prompt | None:
     """The child's prompt, unless it has had it."""
     if tool.agent is None:
-        return _begin_fork(child, call)
+        return begin_fork(child, call)
     return None if child.state.prompt else Prompt((text_block(call.arguments["prompt"]),))
-
-
-def _begin_fork(child: Run, call: ToolCall) -> Prompt | None:
-    """Close the turn that the parent has open, with the task as the result of the fork's own call.
-
-    As the user's text it would invite an empty reply, and older models would drop their cached thinking for it.
-    """
-    assert child.parent
-    parent, state, task = child.parent.run, child.state, _FORKS_TASK.format(call.arguments["prompt"])
-    if output := child.output:  # a format is part of the cached bytes, so a fork is only told the schema
-        task, output.format, output.instruction = f"{task}\n{output.instruction}", None, ""
-    if not _has_begun(parent, call.id):
-        child.record(Fork(parent.state.root or parent.conversation.id, keeps_steers=False))
-    if state.prompt and state.prompt.position >= state.inherited:
-        return None
-    own_id = call.id if call.id in parent.state.calls else call.id.rpartition(".")[0]  # a script's
-    for each in state.pending:
-        child.record(Answer(each.id, (text_block(task if each.id == own_id else _LEFT_TO_THE_ORIGINAL),)))
-    if state.awaits_server:
-        child.record(Repair("the turn is the original's", abandons_turn=True))
-    return Prompt((text_block(task),), is_in_result=True)
 
 
 @dataclass(frozen=True, slots=True)
