@@ -64,7 +64,7 @@ async def main() -> None:
     await compare_bills(fork)
     print("| CPU per child, after | 0 turns | 100 turns | 1,000 turns |\n|---|---|---|---|")
     for name, tool in (("`as_tool`", fresh), ("`fork_tool`", fork)):
-        times = [await cpu_per_child(tool, turns) for turns in (0, 100, 1000)]
+        times = [min([await cpu_per_child(tool, turns) for _ in range(3)]) for turns in (0, 100, 1000)]
         print(f"| {name} | {' | '.join(f'{each:.1f} ms' for each in times)} |")
 
 

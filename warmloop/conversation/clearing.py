@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from warmloop.conversation.blocks import READ_TOOL_NAME, text_block
-from warmloop.conversation.context import ContextEntry, Item, Round
+from warmloop.conversation.context import Item, Round
 from warmloop.conversation.entries import Answer, Clearing, Discovery, Preload, Reply
 
 _STUB = f'[Cleared to save room, after you saw it. {READ_TOOL_NAME} with id "{{}}" has it whole.]'
@@ -22,6 +22,8 @@ def cleared(context: Iterable[Item], clearing: Clearing) -> list[Item]:
         if answer.call_id in results:
             stub = _STUB_OF_A_COPY if answer.sources else _STUB.format(answer.call_id)
             answer = replace(answer, content=(text_block(stub),), shown=None)
+        if not (answer.found or answer.recalled):
+            return answer
         found, recalled = used(answer.found), tuple(each for each in answer.recalled if each not in tools)
         if (found, recalled) == (answer.found, answer.recalled):
             return answer
@@ -31,9 +33,14 @@ def cleared(context: Iterable[Item], clearing: Clearing) -> list[Item]:
         remark = f"{answer.remark}\nUnloaded since: {', '.join(untrue)}" if untrue else answer.remark
         return replace(answer, found=found, recalled=recalled, remark=remark)
 
-    def edit(entry: ContextEntry) -> ContextEntry:
+    # Loading a log repeats each clearing, so what an earlier one has dealt with must cost little.
+    edited = list(context)
+    for index, (position, entry) in enumerate(edited):
+        if position >= clearing.before:
+            continue
         if isinstance(entry, Round):
-            return replace(entry, answers=tuple(map(edit_answer, entry.answers)))
-        return replace(entry, found=used(entry.found)) if isinstance(entry, Reply | Preload) and entry.found else entry
-
-    return [Item(item.position, edit(item.entry)) if item.position < clearing.before else item for item in context]
+            if tools or not results.isdisjoint([each.call_id for each in entry.answers]):
+                edited[index] = Item(position, replace(entry, answers=tuple(map(edit_answer, entry.answers))))
+        elif tools and isinstance(entry, Reply | Preload) and entry.found:
+            edited[index] = Item(position, replace(entry, found=used(entry.found)))
+    return edited

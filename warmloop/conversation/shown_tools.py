@@ -40,8 +40,10 @@ class ShownTools:
         self.loaded, self.quoted = {}, set()
         recalled: set[str] = set()
         for carrier in _carriers(items):
-            self.load(carrier)
-            recalled.update(carrier.recalled if isinstance(carrier, Answer) else ())
+            if carrier.found:
+                self.load(carrier)
+            if isinstance(carrier, Answer) and carrier.recalled:
+                recalled.update(carrier.recalled)
         if prefix:
             for definition in prefix.tools:
                 if tool := prefix.pinned.get(name := definition.get("name", "")):
@@ -57,5 +59,5 @@ def _carriers(items: Iterable[Item]) -> Iterator[Reply | Answer | Preload]:
     for _, entry in items:
         if isinstance(entry, Round):
             yield from entry.answers
-        elif isinstance(entry, Reply | Preload):
+        elif isinstance(entry, (Reply, Preload)):
             yield entry
