@@ -47,11 +47,12 @@ async def test_a_fork_pauses_and_goes_on_after_a_reload_without_its_parents_call
     assert conversation.cost == pytest.approx(api.cost)
 
 
-async def test_after_a_lapse_the_context_is_written_once_for_all_forks(api, make_agent):
+@pytest.mark.parametrize("pause", [600, 7200])  # after the first, a fork by itself would move to an hour's TTL
+async def test_after_a_lapse_the_context_is_written_once_for_all_forks(api, make_agent, pause):
     api.script = following(Go=[Reply(*[ask("fork", "Part")] * 4)], Part=[Say("Fine")])
     agent = make_agent(tools=[fork_tool("fork", "Forks.", read_only=True, needs_approval=True)])
     paused = await agent.run(REPORT)
-    api.clock.advance(7200), api.requests.clear()
+    api.clock.advance(pause), api.requests.clear()
     await agent.run(None, paused.conversation, approvals={call.id: True for call in paused.pending})
     assert written(api.requests)[-2] < 1500
 
@@ -89,15 +90,6 @@ async def test_the_task_is_no_user_text_after_results(api, make_agent, model):
     thinking = {"type": "enabled", "budget_tokens": 2000} if "haiku" in model else None
     agent = make_agent(tools=[fork_tool("fork", "Forks.")], model=model, thinking=thinking)
     assert (await agent.run(REPORT)).text == "Go(Fine)"
-    assert written(api.requests)[-2] < 1500
-
-
-async def test_a_fork_keeps_the_ttl_of_the_cache_that_it_reads(api, make_agent):
-    api.script = following(Go=[Reply(*[ask("fork", "Part")] * 2)], Part=[Say("Fine")])
-    agent = make_agent(tools=[fork_tool("fork", "Forks.", read_only=True, needs_approval=True)])
-    paused = await agent.run(REPORT)
-    api.clock.advance(600), api.requests.clear()
-    await agent.run(None, paused.conversation, approvals={call.id: True for call in paused.pending})
     assert written(api.requests)[-2] < 1500
 
 
