@@ -94,7 +94,7 @@ def test_variables_are_expanded_once(read, monkeypatch, tmp_path, caplog):
         ('{"mcpServers": {"a": {"command": "x"}}, "mcpServers": {}}', "'mcpServers' is defined twice"),
         ('{"a": {"command": "hunter2}}', "line 1 is not valid JSON: a string is not closed"),
         ("", 'has no "mcpServers"'),
-        ("[" * 5000, "nested too deeply"),
+        pytest.param("[" * 500_000, "nested too deeply", id="deep"),
         (" " * 1_100_000, "over the limit of 1 MB"),
         ({"mcpServers": []}, "must be an object"),
     ],

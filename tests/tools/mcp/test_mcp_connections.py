@@ -295,7 +295,7 @@ async def test_an_answer_is_found_among_stray_output(printed, rough, serving, mo
         ANSWER.replace("real", "two\nlines"),
         '{"result": {"id": 99, "text": "two\nlines"}, "jsonrpc": "2.0", "id": ID}',
         '{"jsonrpc": "2.0", "id": ID}',
-        '{"jsonrpc": "2.0", "id": ID, "result": ' + "[" * 5000 + "]" * 5000 + "}",
+        '{"jsonrpc": "2.0", "id": ID, "result": ' + "[" * 300_000 + "]" * 300_000 + "}",
     ],
     ids=["cut short", "raw newline", "id last", "no result", "too deep"],
 )
