@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from warmloop.conversation.blocks import (
-    CALL_TOOL_NAME,
     HISTORY_TOOL_NAME,
     READ_TOOL_NAME,
     THINKING,
@@ -14,7 +13,7 @@ from warmloop.conversation.blocks import (
     text_block,
     unique,
 )
-from warmloop.conversation.calls import unwrap
+from warmloop.conversation.calls import as_meant
 from warmloop.conversation.context import Item, Round
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import (
@@ -77,7 +76,7 @@ class Archive:
                 if blocks := entry.blocks:
                     self._last_reply = position
                 calls = (each for each in blocks if each["type"] == "tool_use" and not is_from_container(each))
-                self._calls = {each["id"]: _as_meant(each) for each in calls}
+                self._calls = {each["id"]: as_meant(each) for each in calls}
                 self._put(f"reply_{position}", Record(position, "reply", list(filter(_is_worth_finding, blocks))))
             case Answer() if entry.call_id in self._calls:
                 tool, arguments = self._calls[entry.call_id]
@@ -164,13 +163,8 @@ def _without_last_line(page: Json) -> str:
     return str(page.get("text", "")).rpartition("\n[")[0]
 
 
-def _as_meant(call: Json) -> tuple[str, Json]:
-    wrapped = unwrap(call["input"]) if call["name"] == CALL_TOOL_NAME else None
-    return wrapped or (call["name"], call["input"])
-
-
 def _is_worth_finding(block: Json) -> bool:
     """Every search would find its own query first."""
     if block["type"] == "tool_use":
-        return _as_meant(block)[0] not in (HISTORY_TOOL_NAME, READ_TOOL_NAME)
+        return as_meant(block)[0] not in (HISTORY_TOOL_NAME, READ_TOOL_NAME)
     return not (block["type"] in (*THINKING, "compaction") or is_server_search(block))

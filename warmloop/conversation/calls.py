@@ -57,6 +57,12 @@ def is_internal(name: str) -> bool:
     return name in own or name.startswith(SERVER_SEARCH)
 
 
+def as_meant(call: Json) -> tuple[str, Json]:
+    """The name and arguments of a `tool_use` block, or those within it if it is a `call_tool`."""
+    wrapped = unwrap(call["input"]) if call["name"] == CALL_TOOL_NAME else None
+    return wrapped or (call["name"], call["input"])
+
+
 def unwrap(given: Json) -> tuple[str, Json] | None:
     """The name and arguments inside a `call_tool`, with the unambiguous slips put right."""
     arguments: Any = given.get("arguments", {key: value for key, value in given.items() if key != "name"})

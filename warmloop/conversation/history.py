@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from warmloop.conversation.blocks import CALL_TOOL_NAME, THINKING, is_server_search, text_block
-from warmloop.conversation.calls import is_internal, unwrap
+from warmloop.conversation.blocks import THINKING, is_server_search, text_block
+from warmloop.conversation.calls import as_meant, is_internal
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import (
     Answer,
@@ -110,8 +110,7 @@ class History:
     def _as_meant(self, block: Json) -> Json | None:
         if block["type"] != "tool_use":
             return None if is_server_search(block) or block["type"] in ("compaction", "fallback") else block
-        direct = block["name"], block["input"]
-        name, arguments = (unwrap(block["input"]) if block["name"] == CALL_TOOL_NAME else None) or direct
+        name, arguments = as_meant(block)
         return None if is_internal(name) else block | {"name": self._ids.get(name, name), "input": arguments}
 
     def _flush(self) -> list[Message]:

@@ -21,6 +21,10 @@ class ShownTools:
     """The ids of tools in use whose schemas a rewrite took away, most recently used first."""
     set_aside: set[str] = field(default_factory=set)
 
+    def id_of(self, name: str) -> str:
+        """The id behind a name on the wire. A name that was never shown is taken for an id."""
+        return found.tool if (found := self.known.get(name)) else name
+
     def names(self, prefix: Prefix | None) -> set[str]:
         return {*self.known, *(tool.get("name", "") for tool in (prefix.tools if prefix else ()))}
 

@@ -1,7 +1,6 @@
 """Who is asking. A request becomes a principal before its body is read, and only the principal is ever stored."""
 
 import hashlib
-import inspect
 import json
 import os
 import secrets
@@ -16,6 +15,7 @@ from starlette.requests import Request
 
 from warmloop.conversation.errors import ConfigError
 from warmloop.telemetry.logs import get_logger
+from warmloop.tools.callbacks import awaited
 
 log = get_logger(__name__)
 
@@ -66,8 +66,7 @@ OPERATOR = Principal.of(None)
 async def call_hook(name: str, hook: Callable[..., object], *arguments: object) -> object:
     """What a hook of the application's, sync or async, says about a request."""
     try:
-        found = hook(*arguments)
-        return await found if inspect.isawaitable(found) else found
+        return await awaited(hook(*arguments))
     except HTTPException:
         raise
     except Exception as error:

@@ -5,7 +5,6 @@ database outage with all that it has not yet stored, so an outage repeats no wor
 """
 
 import asyncio
-import inspect
 import json
 import math
 from collections.abc import Awaitable, Callable
@@ -30,6 +29,7 @@ from warmloop.runtime.output import JsonSchema
 from warmloop.runtime.store import BillSoFar
 from warmloop.runtime.tasks import background_tasks
 from warmloop.telemetry.logs import get_logger
+from warmloop.tools.callbacks import awaited
 from warmloop.tools.threads import in_thread
 from warmloop.worker import journal, steering
 from warmloop.worker.database import Database
@@ -177,8 +177,8 @@ class Attempt:
         return LoadedLog(Conversation(run.conversation), 0)
 
     async def _options_for(self, run: Row) -> RunOptions[Any]:
-        chosen = self._resources.run_options(json.loads(run.principal))
-        return await chosen if inspect.isawaitable(chosen) else chosen
+        options: RunOptions[Any] = await awaited(self._resources.run_options(json.loads(run.principal)))
+        return options
 
     async def _pass_steers(self) -> None:
         """One that the run is too far along to take stays in its table, and queues the run again."""

@@ -6,7 +6,7 @@ from copy import deepcopy
 from typing import Any, TypeAlias
 
 from warmloop.conversation.calls import Approval, ToolCall
-from warmloop.conversation.encoding import plain_copy
+from warmloop.conversation.encoding import Json, plain_copy
 from warmloop.conversation.entries import Decision, Entry, Terms
 from warmloop.conversation.errors import ConversationError
 from warmloop.conversation.log import Conversation, WaitingCall
@@ -72,7 +72,7 @@ def decisions_for(conversation: Conversation, approvals: Approvals, terms: Terms
 
 
 def _decision(waiting: WaitingCall, verdict: object, is_clients: bool, now: float) -> Decision | None:
-    call, state = waiting.request, waiting.conversation.state
+    call = waiting.request
     if isinstance(verdict, Content):
         if not is_clients:
             raise ConversationError(f"{call.tool} is not a client tool, so it takes a decision and no result")
@@ -80,12 +80,18 @@ def _decision(waiting: WaitingCall, verdict: object, is_clients: bool, now: floa
         return Decision(call.call_id, True, result=result, is_error=verdict.is_error, at=now)
     try:
         decision = decided(call.call_id, verdict, now)
-        shown = next((found for found in state.tools.known.values() if found.tool == call.tool), None)
-        if decision and decision.arguments is not None and shown and "input_schema" in shown.definition:
-            # They aren't mended, so that whoever allowed them has seen exactly what will run.
-            WireTool(shown.name, "", shown.definition["input_schema"]).check(decision.arguments)
+        if decision and decision.arguments is not None:
+            _check_edit(waiting, decision.arguments)
     except (InvalidArgumentsError, TypeError, ValueError, RecursionError) as error:
         raise ConversationError(f"the new arguments for {call.call_id!r} can't be used: {error}") from None
     if decision and decision.approved and is_clients:
         raise ConversationError(f"{call.tool} is a client tool, so give its result as `Content`")
     return decision
+
+
+def _check_edit(waiting: WaitingCall, arguments: Json) -> None:
+    """They aren't mended, so that whoever allowed them has seen exactly what will run."""
+    known = waiting.conversation.state.tools.known.values()
+    shown = next((found for found in known if found.tool == waiting.request.tool), None)
+    if shown and "input_schema" in shown.definition:
+        WireTool(shown.name, "", shown.definition["input_schema"]).check(arguments)

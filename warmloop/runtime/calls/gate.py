@@ -55,7 +55,7 @@ class Waiting:
 async def find_tool(run: Run, name: str) -> Tool | None:
     """The tool that the model means by a name, unless it is gone or denied."""
     session = run.session
-    tool_id = found.tool if (found := run.state.tools.known.get(name)) else name
+    tool_id = run.state.tools.id_of(name)
     if clients := session.client_tools.get(tool_id):
         return None if run.permissions.denies(clients) else clients
     if not session.catalog.get(tool_id):

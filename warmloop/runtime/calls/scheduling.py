@@ -6,7 +6,7 @@ from itertools import chain, groupby
 from typing import Literal, TypeAlias
 
 from warmloop.conversation.blocks import SERVER_SEARCH, is_from_container, query_of, text_block, text_of
-from warmloop.conversation.calls import UNKNOWN_OUTCOME, unwrap
+from warmloop.conversation.calls import UNKNOWN_OUTCOME, as_meant
 from warmloop.conversation.encoding import Json
 from warmloop.conversation.entries import Answer, Fork, Note
 from warmloop.conversation.open_calls import Call
@@ -83,7 +83,7 @@ def abandon_calls(run: Run) -> None:
         if logged.has_client_result:
             continue
         name, arguments = _unwrap(logged.block)
-        call = ToolCall(logged.id, found.tool if (found := run.state.tools.known.get(name)) else name, arguments)
+        call = ToolCall(logged.id, run.state.tools.id_of(name), arguments)
         is_denied = logged.request and not (logged.decision and logged.decision.approved)
         why = "The user refused this call." if is_denied else gate.SPOKE_FIRST
         may_have_run = logged.started or bool(logged.request and run.state.terms.is_clients(call.tool))
@@ -140,7 +140,7 @@ def _unwrap(block: Json) -> tuple[str, Json]:
     if name.startswith(SERVER_SEARCH) and name in builtin.RESERVED_NAMES:
         # A gateway has turned the API's search into an ordinary tool.
         return _SEARCH, {"query": query_of(given), "regex": "pattern" in given}
-    return (unwrap(given) if name == _CALL else None) or (name, given)
+    return as_meant(block)
 
 
 async def _admit(run: Run, job: _Job, may_race: bool) -> _Verdict | Waiting:
@@ -193,10 +193,10 @@ async def _use_builtin(run: Run, call: ToolCall) -> Outcome:
 
 def _answer(run: Run, job: _Job, outcome: Outcome) -> Answer:
     call, content = outcome.call, outcome.content
-    remarks = [outcome.remark, job.logged.edit.remark if job.logged.edit else ""]
+    edited = job.logged.edit.remark if job.logged.edit else ""
     if is_from_container(job.logged.block):
-        if remarks[1]:  # the result goes to the model's code, and not to the model
-            run.record(Note(f"{call.tool}: {remarks[1]}"))
+        if edited:  # the result goes to the model's code, and not to the model
+            run.record(Note(f"{call.tool}: {edited}"))
         return Answer(call.id, (text_block(text_of(content.blocks) or "null"),), content.is_error)
     answer = results.answer(call.id, content, run.settings.max_result_tokens)
     if job.tool and job.tool.keeps_result(job.call.arguments):
@@ -204,7 +204,7 @@ def _answer(run: Run, job: _Job, outcome: Outcome) -> Answer:
     if job.tool and isinstance(outcome.exception, InvalidArgumentsError):
         answer = replace(answer, found=tuple(unseen(run.state, [job.tool], quotes_count=True)))
     # The API's own search loads a tool with no result of ours that could have introduced its server.
-    remarks += introductions(run.session.catalog, run.state, [job.tool]) if job.tool else ()
-    if any(remarks):
-        answer = replace(answer, remark="\n".join(filter(None, remarks)))
+    servers = introductions(run.session.catalog, run.state, [job.tool]) if job.tool else ()
+    if remark := "\n".join(filter(None, [outcome.remark, edited, *servers])):
+        answer = replace(answer, remark=remark)
     return with_repetition_noted(run.state, answer)

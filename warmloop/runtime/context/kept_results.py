@@ -71,7 +71,7 @@ def _latest(state: State) -> dict[str, _Kept]:
     latest: dict[str, _Kept] = {}
     for call_id, arguments in state.archive.kept.items():
         record = state.archive.records[call_id]
-        tool = found.tool if (found := state.tools.known.get(record.tool)) else record.tool
+        tool = state.tools.id_of(record.tool)
         latest.pop(call := _describe(tool, arguments), None)
         if record.blocks:  # or it was withdrawn
             latest[call] = _Kept(call_id, tool, call, _only_text(record.blocks))
